@@ -1,0 +1,149 @@
+"""The run directory: what was asked for, the best weights, the metrics log and the result."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors import numpy as safetensors
+
+from runkit.errors import UserError
+from runkit.files import PARTIAL_SUFFIX, replacing, write_json
+
+FORMAT = 1
+MANIFEST = "run.json"
+LOCK = ".lock"
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    """Holds no absolute path, so it can be moved or copied."""
+
+    path: Path
+    description: Record
+    """The system's own account of the run: enough to rebuild its model."""
+
+    @classmethod
+    def open(cls, path: Path, system: str) -> "RunDirectory":
+        if not (path / MANIFEST).is_file():
+            raise UserError(f"{path}: not a run directory (no {MANIFEST}); give train's --out")
+        try:
+            manifest = json.loads((path / MANIFEST).read_text())
+            version, owner, description = (manifest[k] for k in ("format", "system", "description"))
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{path / MANIFEST}: damaged ({error!r}); restore it") from None
+        if version != FORMAT:
+            raise UserError(
+                f"{path}: run format {version}, but this release reads {FORMAT}; upgrade"
+            )
+        if owner != system:
+            raise UserError(f"{path}: a {owner} run, not a {system} run")
+        return cls(path, description)
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, system: str, description: Record) -> Iterator["RunDirectory"]:
+        """Start the described run in `path`, or reopen it, and keep other processes out."""
+        if not (path / MANIFEST).exists() and _holds_files(path):
+            raise UserError(f"{path}: holds other files; choose a new or empty --out")
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(path / LOCK).acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"{path}: another process is training here; choose another --out"
+            ) from None
+        with lock:
+            if not (path / MANIFEST).exists():
+                manifest = {"format": FORMAT, "system": system, "description": description}
+                write_json(path / MANIFEST, manifest)
+            run = cls.open(path, system)
+            if changed := ", ".join(_differences(run.description, description)):
+                raise UserError(f"{path}: holds a different run ({changed}); choose another --out")
+            yield run
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def curves(self) -> Path:
+        return self.path / "curves.png"
+
+    @property
+    def _weights(self) -> Path:
+        return self.path / "best.safetensors"
+
+    @property
+    def _log(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def _summary(self) -> Path:
+        return self.path / "summary.json"
+
+    def save_best(self, params: Any, record: Record) -> None:
+        """The weights and their record share a file, so no crash can separate them."""
+        arrays = {_name(key): np.asarray(leaf) for key, leaf in jax.tree.leaves_with_path(params)}
+        with replacing(self._weights) as partial:
+            partial.write_bytes(safetensors.save(arrays, {"record": json.dumps(record)}))
+
+    def best_record(self) -> Record | None:
+        if not self._weights.exists():
+            return None
+        with safe_open(self._weights, "numpy") as file:
+            return json.loads(file.metadata()["record"])
+
+    def best_params(self, like: Any) -> Any:
+        """The best weights, in the tree structure of `like`."""
+        if not self._weights.exists():
+            raise UserError(f"{self.path}: no weights yet; run its train command again to resume")
+        try:
+            arrays = safetensors.load_file(self._weights)
+        except SafetensorError as error:
+            raise UserError(f"{self._weights}: damaged ({error}); restore it") from None
+        expected = {_name(key): leaf.shape for key, leaf in jax.tree.leaves_with_path(like)}
+        if expected != {name: array.shape for name, array in arrays.items()}:
+            raise UserError(f"{self._weights}: does not fit the model in {MANIFEST}; restore both")
+        return jax.tree.map_with_path(lambda key, _: arrays[_name(key)], like)
+
+    def write_log(self, records: list[Record]) -> None:
+        with replacing(self._log) as partial:
+            partial.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+    def read_log(self) -> list[Record]:
+        lines = self._log.read_text().splitlines() if self._log.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def finish(self, summary: Record) -> None:
+        write_json(self._summary, summary)
+
+    def summary(self) -> Record | None:
+        """The result of a finished run."""
+        return json.loads(self._summary.read_text()) if self._summary.exists() else None
+
+
+def _holds_files(path: Path) -> bool:
+    ours = {LOCK, MANIFEST + PARTIAL_SUFFIX}
+    return path.exists() and any(entry.name not in ours for entry in path.iterdir())
+
+
+def _differences(stored: Record, asked: Record) -> Iterator[str]:
+    for key, new in asked.items():
+        old = stored.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _differences(old, new)
+        elif old != new:
+            yield f"{key} was {old}, now {new}"
+
+
+def _name(key: Any) -> str:
+    return jax.tree_util.keystr(key, simple=True, separator="/")

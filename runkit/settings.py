@@ -1,0 +1,68 @@
+"""Settings are frozen dataclasses. This module checks them and reads them from TOML recipes."""
+
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+
+from runkit.errors import UserError
+
+T = TypeVar("T")
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    """The optimiser and the length of the run."""
+
+    seed: NonNegativeInt = 0
+    steps: PositiveInt | None = None
+    """Stop after this many steps. With no limit given, the system chooses one from its data."""
+    max_minutes: Positive | None = None
+    """Stop after this much training time. The learning-rate schedule fits the budget."""
+    learning_rate: Positive = 3e-3
+    """AdamW's peak rate, between a linear warm-up and a cosine decay."""
+    weight_decay: Fraction = 0.01
+    average_decay: Fraction = 0.99
+    """Decay of the moving average of weights that is validated and kept; 0 for no averaging."""
+    validations: PositiveInt = 20
+    """How many times to validate and checkpoint, evenly through the run."""
+
+
+def parse(kind: type[T], values: dict[str, Any], source: object = "settings") -> T:
+    """Build `kind` from plain values. An unknown key or a bad value is the user's error."""
+    try:
+        return _adapter(kind).validate_python(values, extra="forbid")
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        unknown = problem["type"] == "unexpected_keyword_argument"
+        cause = "unknown key; see --help" if unknown else problem["msg"]
+        raise UserError(f"{source}: {key}: {cause}") from None
+
+
+def as_plain(settings: Any) -> dict[str, Any]:
+    """The JSON form of a settings dataclass; the inverse of `parse`."""
+    return _adapter(type(settings)).dump_python(settings, mode="json", warnings=False)
+
+
+def checked(settings: T) -> T:
+    """Enforce the annotated types and ranges, which a dataclass's constructor does not."""
+    return parse(type(settings), as_plain(settings))
+
+
+def load_recipe(kind: type[T], path: str | Path) -> T:
+    try:
+        values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise UserError(f"{path}: not a TOML file in UTF-8: {error}") from None
+    return parse(kind, values, path)
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter:
+    return TypeAdapter(kind)

@@ -1,0 +1,82 @@
+"""One optimiser step, as a pure function of one device's share of the batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from runkit.devices import DATA_AXIS
+from runkit.settings import LoopSettings
+
+Params = Any
+Batch = Any
+Scalar = Float[Array, ""]
+Loss = Callable[[Params, Batch], Scalar]
+
+WARM_UP = 0.02
+MAX_GRADIENT_NORM = 1.0
+
+
+class TrainState(NamedTuple):
+    step: Int[Array, ""]
+    params: Params
+    average: Params
+    moments: optax.OptState
+
+
+Step = Callable[[TrainState, Batch, Scalar], tuple[TrainState, Scalar]]
+
+
+def initial_state(params: Params, settings: LoopSettings) -> TrainState:
+    return TrainState(jnp.zeros((), jnp.int32), params, params, _direction(settings).init(params))
+
+
+def device_step(loss: Loss, settings: LoopSettings) -> Step:
+    """The step of one device, for `shard_map` or `pmap` over the data axis.
+
+    `loss` is a mean over the batch's leading axis. The step's last argument is the finished
+    fraction of the run, so one program serves budgets in steps and in minutes.
+    """
+    direction = _direction(settings)
+
+    def step(state: TrainState, batch: Batch, progress: Scalar) -> tuple[TrainState, Scalar]:
+        value, gradients = jax.lax.pmean(jax.value_and_grad(loss)(state.params, batch), DATA_AXIS)
+        updates, moments = direction.update(gradients, state.moments, state.params)
+        rate = settings.learning_rate * _schedule(progress)
+        params = optax.apply_updates(state.params, optax.tree.scale(-rate, updates))
+        # A young average would mostly remember the random initial weights.
+        decay = jnp.minimum(settings.average_decay, state.step / (state.step + 10))
+        average = optax.incremental_update(params, state.average, 1 - decay)
+        return TrainState(state.step + 1, params, average, moments), value
+
+    return step
+
+
+def data_parallel(step: Step, mesh: Mesh) -> Any:
+    """Compile `step` with the state on every device and the batch's leading axis split."""
+    specs = (PartitionSpec(), PartitionSpec(DATA_AXIS), PartitionSpec())
+    # Without the check, gradients stay per device until the step's own pmean, as under pmap.
+    sharded = jax.shard_map(
+        step, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+    )
+    shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
+    return jax.jit(sharded, in_shardings=shardings, donate_argnums=0)
+
+
+def _direction(settings: LoopSettings) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.clip_by_global_norm(MAX_GRADIENT_NORM),
+        optax.scale_by_adam(b2=0.99),
+        optax.add_decayed_weights(
+            settings.weight_decay, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
+        ),
+    )
+
+
+def _schedule(progress: Scalar) -> Scalar:
+    warm_up = jnp.clip(progress / WARM_UP, 0.05, 1)
+    return warm_up * (1 + jnp.cos(jnp.pi * progress)) / 2

@@ -1,0 +1,1 @@
+"""The demo collection: made-up programs, timed by a stated cost model."""

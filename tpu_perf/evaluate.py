@@ -1,0 +1,31 @@
+"""python -m tpu_perf.evaluate"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runkit.command import Result, run_command
+from tpu_perf.data.collection import Collection, Split
+from tpu_perf.display import describe_collections
+from tpu_perf.options import DataOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(DataOptions):
+    """Measure a run, or an ensemble of runs, on a labelled split. --json adds each graph."""
+
+    run: tuple[Path, ...]
+    split: Split = "valid"
+    collection: tuple[Collection, ...] = ()
+    """Default: those that the runs trained on."""
+    rows: Path | None = None
+    """A JSON file of the row numbers to score in each graph, as in the TpuGraphs paper."""
+
+
+def main(options: Evaluate) -> Result:
+    from tpu_perf.jobs.evaluation import evaluate
+
+    return evaluate(options.run, options.data, options.split, options.collection, options.rows)
+
+
+if __name__ == "__main__":
+    run_command(Evaluate, main, describe_collections)

@@ -1,0 +1,47 @@
+"""Trains all five collections from their recipes and writes the submission."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runkit.console import say
+from runkit.errors import UserError
+from runkit.settings import load_recipe
+from tpu_perf.data.collection import COLLECTIONS, slug
+from tpu_perf.data.source import find_files
+from tpu_perf.jobs.submission import submit
+from tpu_perf.jobs.training import train
+from tpu_perf.settings import TrainSettings
+
+
+def kaggle(
+    data: str | Path | None = None,
+    out: str | Path = "runs/kaggle",
+    *,
+    recipes: str | Path = "configs",
+    seed: int = 0,
+    max_minutes: float | None = None,
+    transfer: bool = False,
+) -> dict[str, Any]:
+    """Each collection gets a run in `out` and an equal share of `max_minutes`. Resumable."""
+    plans = {}
+    for collection in COLLECTIONS:
+        recipe = Path(recipes) / f"{slug(collection)}.toml"
+        if not recipe.is_file():
+            raise UserError(f"{recipe}: no such recipe; give the project's configs/ as --recipes")
+        if data is None or all(find_files(data, collection, ["train", "valid"], required=False)):
+            plans[collection] = load_recipe(TrainSettings, recipe)
+        else:
+            say(f"not training {collection}: {data} lacks its train or valid split")
+    if not plans:
+        raise UserError(f"{data}: has no collection with both a train and a valid split")
+
+    runs = {}
+    for collection, settings in plans.items():
+        minutes = settings.loop.max_minutes if max_minutes is None else max_minutes / len(plans)
+        loop = replace(settings.loop, seed=seed, max_minutes=minutes)
+        runs[collection] = train(replace(settings, loop=loop), data, Path(out) / slug(collection))
+    paths = [run["run"] for run in runs.values()]
+    submission = submit(paths, data, Path(out) / "submission.csv", transfer=transfer)
+    validation = {name: run["collections"][name] for name, run in runs.items()}
+    return submission | {"collections": validation}

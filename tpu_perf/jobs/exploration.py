@@ -1,0 +1,100 @@
+"""The size of each collection, and plots of its opcodes and runtimes."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from runkit.console import progress_bar
+from runkit.errors import UserError
+from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, slug
+from tpu_perf.data.npz import read_npz
+from tpu_perf.data.schema import OPCODE_NAMES
+from tpu_perf.data.source import find_files
+from tpu_perf.distinct import distinct
+
+OPCODES_SHOWN = 20
+SECONDS_BINS = np.geomspace(1e-7, 1e3, 301)
+SLOWDOWN_BINS = np.geomspace(1e-5, 1e3, 81)
+
+
+def explore(
+    data: str | Path | None = None,
+    out: str | Path = "runs/explore",
+    collections: tuple[str, ...] = COLLECTIONS,
+) -> dict[str, Any]:
+    """Count every split that is present, and draw one figure per collection into `out`."""
+    sizes, simulated = {}, False
+    for collection in collections:
+        splits = find_files(data, collection, SPLITS, required=False)
+        files = [path for split in splits for path in split]
+        if not files:
+            continue
+        tally = _Tally()
+        for path in progress_bar(files, desc=f"reading {collection}"):
+            tally.add(path, collection)
+        plot = Path(out) / f"{slug(collection)}.png"
+        tally.draw(collection, plot)
+        sizes[collection] = tally.sizes() | {"plot": str(plot)}
+        simulated |= tally.simulated
+    if not sizes:
+        raise UserError(f"{data}: has no .npz files of {', '.join(collections)}")
+    return {"collections": sizes, "simulated": simulated}
+
+
+@dataclass
+class _Tally:
+    nodes: list[int] = field(default_factory=list)
+    configs: int = 0
+    rows: int = 0
+    simulated: bool = False
+    opcodes: np.ndarray = field(default_factory=lambda: np.zeros(len(OPCODE_NAMES), int))
+    seconds: np.ndarray = field(default_factory=lambda: np.zeros(len(SECONDS_BINS) - 1, int))
+    slowdowns: np.ndarray = field(default_factory=lambda: np.zeros(len(SLOWDOWN_BINS) - 1, int))
+
+    def add(self, path: Path, collection: str) -> None:
+        graph, configs = read_npz(path, kind_of(collection))
+        self.nodes.append(len(graph.opcodes))
+        self.configs += len(distinct(configs.values).examples)
+        self.rows += len(configs.values)
+        self.simulated |= graph.simulated
+        self.opcodes += np.bincount(graph.opcodes, minlength=len(OPCODE_NAMES))
+        if configs.labelled:
+            seconds = configs.seconds
+            self.seconds += _histogram(seconds, SECONDS_BINS)
+            self.slowdowns += _histogram(seconds / seconds.min() - 1, SLOWDOWN_BINS)
+
+    def sizes(self) -> dict[str, Any]:
+        return {
+            "graphs": len(self.nodes),
+            "mean_nodes": round(sum(self.nodes) / len(self.nodes)),
+            "max_nodes": max(self.nodes),
+            "configs_per_graph": round(self.configs / len(self.nodes)),
+            "distinct_configs": self.configs,
+            "rows": self.rows,
+        }
+
+    def draw(self, collection: str, path: Path) -> None:
+        figure = Figure(figsize=(13, 4.2), layout="constrained")
+        figure.suptitle(collection + " (simulated)" * self.simulated)
+        opcodes, seconds, slowdowns = figure.subplots(1, 3)
+        common = [code for code in np.argsort(self.opcodes)[-OPCODES_SHOWN:] if self.opcodes[code]]
+        opcodes.barh([OPCODE_NAMES[code] for code in common], self.opcodes[common])
+        opcodes.set(xlabel="nodes")
+        for axes, counts, bins, label in (
+            (seconds, self.seconds, SECONDS_BINS, "runtime (s)"),
+            (slowdowns, self.slowdowns, SLOWDOWN_BINS, "runtime / the graph's best - 1"),
+        ):
+            axes.set(xlabel=label, ylabel="rows", xscale="log")
+            if used := np.flatnonzero(counts).tolist():
+                axes.stairs(counts[used[0] : used[-1] + 1], bins[used[0] : used[-1] + 2], fill=True)
+            else:
+                axes.set_title("no labels")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=110)
+
+
+def _histogram(values: np.ndarray, bins: np.ndarray) -> np.ndarray:
+    return np.histogram(values.clip(bins[0], bins[-1]), bins)[0]

@@ -1,0 +1,25 @@
+"""The loss that training minimises."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from runkit.step import Loss
+from tpu_perf.jobs.batches import Example
+from tpu_perf.model.network import Network
+from tpu_perf.ranking.losses import graph_loss
+from tpu_perf.settings import LossName
+
+SHARPNESS_RATE = 10
+"""Adam moves each weight about equally fast, and the log sharpness has much further to go."""
+
+
+def batch_loss(network: Network, name: LossName) -> Loss:
+    def example_loss(params: Any, example: Example) -> Float[Array, ""]:
+        scores = network.scores(params["network"], example.block)[example.order]
+        sharpness = jnp.exp(SHARPNESS_RATE * params["sharpness"])
+        return graph_loss(name, scores, example.labels, sharpness)
+
+    return lambda params, batch: jax.vmap(example_loss, (None, 0))(params, batch).mean()

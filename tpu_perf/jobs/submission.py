@@ -1,0 +1,102 @@
+"""Ranks the test graphs into a Kaggle submission, and accounts for those it could not rank."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runkit.console import progress_bar, say
+from runkit.errors import UserError
+from tpu_perf.data.collection import COLLECTIONS, kind_of
+from tpu_perf.data.npz import read_npz
+from tpu_perf.data.source import find_files
+from tpu_perf.jobs.scoring import Ensemble, Ranker, Runs, load_rankers, trained_on
+from tpu_perf.ranking.kaggle_csv import collection_of, read_sample_ids, sample_id, write_submission
+
+SAMPLE = "sample_submission.csv"
+
+
+def submit(
+    runs: Runs,
+    data: str | Path | None = None,
+    out: str | Path = "submission.csv",
+    *,
+    transfer: bool = False,
+    sample: str | Path | None = None,
+) -> dict[str, Any]:
+    """Write a row for each test graph that has a run. Runs of one collection are ensembled.
+
+    With `transfer`, a layout collection that has no run is scored by the other layout runs.
+    The result lists the collections and sample IDs left without a prediction.
+    """
+    rankers, out = load_rankers(runs), Path(out)
+    sample = Path(sample) if sample else _find_sample(data)
+    if sample and sample.resolve() == out.resolve():
+        raise UserError(f"{out}: is the sample submission; choose another --out")
+    expected = read_sample_ids(sample) if sample else []
+
+    rankings: dict[str, np.ndarray] = {}
+    scored_by, missing, unscored, simulated = {}, {}, [], False
+    for collection in COLLECTIONS:
+        members = trained_on(rankers, collection) or (_stand_ins(rankers, collection) * transfer)
+        needed = members or data is not None  # Never download a collection only to skip it.
+        files = find_files(data, collection, ["test"], required=False)[0] if needed else []
+        if not members:
+            hint = " (--transfer would use another)" * bool(_stand_ins(rankers, collection))
+            missing[collection] = "no run for it" + hint
+            unscored += [sample_id(collection, path.stem) for path in files]
+        elif not files:
+            missing[collection] = "no test files"
+        else:
+            ensemble = Ensemble(members)
+            scored_by[collection] = [str(member.run.path) for member in members]
+            if not trained_on(members, collection):
+                say(
+                    f"note: {collection} is scored by transfer from {', '.join(scored_by[collection])}"
+                )
+            for path in progress_bar(files, desc=f"scoring {collection}"):
+                graph, configs = read_npz(path, ensemble.kind)
+                scores = ensemble.score(graph, configs.values)
+                rankings[sample_id(collection, graph.name)] = np.argsort(scores, kind="stable")
+                simulated |= ensemble.simulated or graph.simulated
+    if not rankings:
+        raise UserError(f"{data}: has no test files for the collections that these runs trained on")
+
+    write_submission(out, {key: rankings[key] for key in expected if key in rankings} | rankings)
+    missing_ids = [key for key in dict.fromkeys(expected + unscored) if key not in rankings]
+    _say_what_is_missing(missing, missing_ids)
+    return {
+        "out": str(out),
+        "rows": len(rankings),
+        "scored_by": scored_by,
+        "missing_collections": missing,
+        "missing_ids": missing_ids,
+        "simulated": simulated,
+    }
+
+
+def _stand_ins(rankers: list[Ranker], collection: str) -> list[Ranker]:
+    """Layout runs, and of those the ones whose candidates came from the same search, if any."""
+    layout = [ranker for ranker in rankers if ranker.kind == kind_of(collection) == "layout"]
+    search = collection.rpartition(":")[2]
+    return [r for r in layout if any(c.endswith(search) for c in r.settings.collection)] or layout
+
+
+def _find_sample(data: str | Path | None) -> Path | None:
+    if data is None:
+        return None
+    folder = Path(data).resolve()
+    while folder.name in ("npz", "npz_all") and not (folder / SAMPLE).is_file():
+        folder = folder.parent
+    return folder / SAMPLE if (folder / SAMPLE).is_file() else None
+
+
+def _say_what_is_missing(collections: dict[str, str], identifiers: list[str]) -> None:
+    for collection, cause in collections.items():
+        say(f"no prediction for {collection}: {cause}")
+    for collection, count in Counter(map(collection_of, identifiers)).items():
+        first = next(key for key in identifiers if collection_of(key) == collection)
+        say(f"no prediction for {count} IDs of {collection}, such as {first}")
+    if identifiers:
+        say("Kaggle needs a row for every ID; --json lists all that are missing")

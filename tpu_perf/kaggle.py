@@ -1,0 +1,42 @@
+"""python -m tpu_perf.kaggle"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runkit.command import Result, run_command
+from tpu_perf.display import describe_submission, table
+from tpu_perf.options import SubmissionOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kaggle(SubmissionOptions):
+    """Train all five collections and write the submission. The same command resumes it."""
+
+    out: Path = Path("runs/kaggle")
+    """Receives a run per collection, and submission.csv."""
+    recipes: Path = Path("configs")
+    """The folder with a recipe per collection."""
+    seed: int = 0
+    max_minutes: float | None = None
+    """Training time for all collections together."""
+
+
+def main(options: Kaggle) -> Result:
+    from tpu_perf.jobs.competition import kaggle
+
+    return kaggle(
+        options.data,
+        options.out,
+        recipes=options.recipes,
+        seed=options.seed,
+        max_minutes=options.max_minutes,
+        transfer=options.transfer,
+    )
+
+
+def describe(result: Result) -> str:
+    return f"validation\n{table(result['collections'])}\n{describe_submission(result)}"
+
+
+if __name__ == "__main__":
+    run_command(Kaggle, main, describe)

@@ -1,0 +1,1 @@
+"""Features, distinct states, message passing, and the layout and tile networks."""

@@ -1,0 +1,49 @@
+"""A network for either kind of data, as a pure function of its weights."""
+
+from typing import Any
+
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from tpu_perf.data import schema
+from tpu_perf.data.graph import Graph, Kind, LayoutOptions
+from tpu_perf.model.layout import LayoutBlock, LayoutEncoder, LayoutNetwork
+from tpu_perf.model.tile import TileBlock, TileEncoder, TileNetwork
+from tpu_perf.settings import ModelSettings
+
+Block = LayoutBlock | TileBlock
+Encoder = LayoutEncoder | TileEncoder
+
+
+def trainable(network_params: Any) -> dict[str, Any]:
+    """What a run trains and stores: the network, and how sharply the loss reads its scores."""
+    return {"network": network_params, "sharpness": np.zeros((), np.float32)}
+
+
+class Network:
+    def __init__(self, kind: Kind, settings: ModelSettings, seed: int = 0) -> None:
+        self.kind, self.settings = kind, settings
+        like: Any = self._smallest_block()
+        build = LayoutNetwork if kind == "layout" else TileNetwork
+        self._structure, state = nnx.split(build(like, settings, np.random.default_rng(seed)))
+        self.initial_params = nnx.to_pure_dict(state)
+
+    def encoder(self, graph: Graph) -> Encoder:
+        return (LayoutEncoder if self.kind == "layout" else TileEncoder)(graph, self.settings)
+
+    def module(self, params: Any) -> Any:
+        return nnx.merge(self._structure, params)
+
+    def scores(self, params: Any, block: Block) -> Float[Array, " configs"]:
+        """The logarithm of each config's cost: lower is faster."""
+        return self.module(params)(block)
+
+    def _smallest_block(self) -> Block:
+        """The layers take their input widths from a block, so no table of widths can go stale."""
+        layouts = np.full((1, schema.LAYOUT_SLOTS), -1, np.int8)
+        options = LayoutOptions(np.array([1]), np.array([1]), layouts, np.ones(1))
+        features = np.zeros((2, schema.NODE_FEATURES), np.float32)
+        graph = Graph("", features, np.zeros(2, np.uint8), np.array([[1, 0]]), options)
+        columns = 1 if self.kind == "layout" else schema.TILE_FEATURES
+        return self.encoder(graph).block(np.zeros((1, columns), np.uint8), 1)[0]

@@ -1,0 +1,39 @@
+"""python -m tpu_perf.predict"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional, UseAppendAction
+
+from runkit.command import Options, Result, run_command
+from tpu_perf.display import marked, table
+
+ROWS_SHOWN = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(Options):
+    """Score every config of one file; lower is faster. --json gives all the scores."""
+
+    file: Positional[Path]
+    run: UseAppendAction[list[Path]]
+    """A run directory. Repeat the flag for an ensemble."""
+
+
+def main(options: Predict) -> Result:
+    from tpu_perf.jobs.scoring import predict
+
+    return predict(options.run, options.file)
+
+
+def describe(result: Result) -> str:
+    rows = {}
+    for row in result["ranking"][:ROWS_SHOWN]:
+        rows[f"row {row}"] = {"score": f"{result['scores'][row]:.6f}"}
+        if "runtime_seconds" in result:
+            rows[f"row {row}"]["seconds"] = f"{result['runtime_seconds'][row]:.6g}"
+    return marked(f"the fastest of {len(result['scores']):,} configs\n{table(rows)}", result)
+
+
+if __name__ == "__main__":
+    run_command(Predict, main, describe)

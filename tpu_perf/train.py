@@ -1,0 +1,32 @@
+"""python -m tpu_perf.train"""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from runkit.command import RecipeOptions, Result, run_command
+from tpu_perf.display import describe_collections
+from tpu_perf.options import DataOptions
+from tpu_perf.settings import TrainSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(RecipeOptions, DataOptions, TrainSettings):
+    """Train a ranker and report its validation metrics. The same command resumes it."""
+
+    out: Path | None = None
+    """The run directory. Default: runs/<collection>."""
+
+
+def main(options: Train) -> Result:
+    from tpu_perf.jobs.training import train
+
+    settings = {field.name: getattr(options, field.name) for field in fields(TrainSettings)}
+    return train(TrainSettings(**settings), options.data, options.out)
+
+
+def describe(result: Result) -> str:
+    return f"validation of {result['run']}\n{describe_collections(result)}"
+
+
+if __name__ == "__main__":
+    run_command(Train, main, describe)
