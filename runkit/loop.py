@@ -61,6 +61,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
     train_step = data_parallel(device_step(task.loss, settings), mesh)
     state = jax.device_get(jax.jit(partial(initial_state, settings=settings))(task.params))
     position = Position()
+    say(f"training {task.title} on {mesh.size} {mesh.devices.flat[0].device_kind}")
 
     with closing(Checkpoints(run.checkpoints)) as checkpoints:
         if restored := checkpoints.restore(state):
@@ -90,7 +91,8 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                     position.validations = due
                     log.append(_validate(task, state.average, position, losses.take_mean(), run))
                     run.write_log(log)
-                    bar.set_postfix(loss=log[-1]["loss"], **log[-1]["validation"], refresh=False)
+                    headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
+                    bar.set_postfix(loss=log[-1]["loss"], **headline, refresh=False)
                 elif position.seconds - saved_at < CHECKPOINT_SECONDS:
                     continue
                 losses.wait()

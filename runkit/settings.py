@@ -2,7 +2,6 @@
 
 import tomllib
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -36,7 +35,7 @@ class LoopSettings:
 def parse(kind: type[T], values: dict[str, Any], source: object = "settings") -> T:
     """Build `kind` from plain values. An unknown key or a bad value is the user's error."""
     try:
-        return _adapter(kind).validate_python(values, extra="forbid")
+        return TypeAdapter(kind).validate_python(values, extra="forbid")
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(part for part in problem["loc"] if isinstance(part, str))
@@ -47,7 +46,7 @@ def parse(kind: type[T], values: dict[str, Any], source: object = "settings") ->
 
 def as_plain(settings: Any) -> dict[str, Any]:
     """The JSON form of a settings dataclass; the inverse of `parse`."""
-    return _adapter(type(settings)).dump_python(settings, mode="json", warnings=False)
+    return TypeAdapter(type(settings)).dump_python(settings, mode="json", warnings=False)
 
 
 def checked(settings: T) -> T:
@@ -61,8 +60,3 @@ def load_recipe(kind: type[T], path: str | Path) -> T:
     except ValueError as error:
         raise UserError(f"{path}: not a TOML file in UTF-8: {error}") from None
     return parse(kind, values, path)
-
-
-@cache
-def _adapter(kind: type) -> TypeAdapter:
-    return TypeAdapter(kind)

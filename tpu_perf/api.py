@@ -2,6 +2,7 @@
 
 from runkit.errors import UserError
 from runkit.settings import LoopSettings, load_recipe
+from tpu_perf.data.dataset import prepare_collections
 from tpu_perf.data.npz import read_npz
 from tpu_perf.data.simulated.files import write_demo_collection
 from tpu_perf.jobs.competition import kaggle
@@ -23,6 +24,7 @@ __all__ = [
     "kaggle",
     "load_recipe",
     "predict",
+    "prepare_collections",
     "read_npz",
     "submit",
     "train",

@@ -15,7 +15,7 @@ class Distinct(NamedTuple):
     """One row that has each number."""
 
 
-def distinct(rows: Shaped[np.ndarray, "rows *columns"]) -> Distinct:
+def distinct(rows: Shaped[np.ndarray, "rows ..."]) -> Distinct:
     width = rows.itemsize * math.prod(rows.shape[1:])
     if rows.size == 0:
         return Distinct(np.zeros(len(rows), np.int32), np.zeros(min(len(rows), 1), np.int32))
@@ -26,3 +26,8 @@ def distinct(rows: Shaped[np.ndarray, "rows *columns"]) -> Distinct:
     examples = np.empty(len(encoded.dictionary), np.int32)
     examples[ids] = np.arange(len(rows), dtype=np.int32)
     return Distinct(ids, examples)
+
+
+def mean_by_id(values: np.ndarray, ids: Int[np.ndarray, " rows"]) -> np.ndarray:
+    """Merges repeats. Unlike a minimum, a mean does not favour what was measured most often."""
+    return np.bincount(ids, values) / np.bincount(ids)

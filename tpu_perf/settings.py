@@ -22,7 +22,7 @@ class ModelSettings:
     layer: LayerKind = "attention"
     context_rounds: Rounds = 2
     """Rounds of message passing that do not see the config, and so cost nothing per config."""
-    hops: Rounds = 1
+    hops: Rounds = 0
     """Layout: rounds of message passing that see the config."""
     graph: Literal["links", "whole"] = "links"
     """Layout: pass those messages among configurable nodes and their links, or among all nodes."""

@@ -17,9 +17,9 @@ from safetensors import numpy as safetensors
 from runkit.console import progress_bar
 from runkit.prefetch import prefetch
 from tpu_perf.data.collection import COLLECTIONS, kind_of, slug
-from tpu_perf.data.graph import Configs, Graph, LayoutOptions
+from tpu_perf.data.graph import Configs, Graph, LayoutOptions, target_seconds
 from tpu_perf.data.npz import read_npz
-from tpu_perf.distinct import distinct
+from tpu_perf.distinct import distinct, mean_by_id
 
 BLOCK_CONFIGS = 1024
 _FILES_PER_SHARD = {"layout": 1, "tile": 256}  # TFDS holds a whole shard in memory.
@@ -35,11 +35,7 @@ class Block(NamedTuple):
     normalizers: Int[np.ndarray, " rows"]
 
     def merged_seconds(self) -> Float[np.ndarray, " distinct"]:
-        """Each config's fastest measurement, since interference only ever adds time."""
-        fastest = np.full(len(self.values), np.inf)
-        seconds = Configs(self.values, self.runtimes, self.normalizers).seconds
-        np.minimum.at(fastest, self.config_of_row, seconds)
-        return fastest
+        return mean_by_id(target_seconds(self.runtimes, self.normalizers), self.config_of_row)
 
 
 class GraphEntry(NamedTuple):
@@ -52,7 +48,7 @@ class GraphEntry(NamedTuple):
     simulated: bool
 
 
-class Tpugraphs(tfds.core.ShardBasedBuilder, skip_registration=True):
+class Tpugraphs(tfds.core.ShardBasedBuilder):
     """One labelled split of a TPUGraphs collection."""
 
     VERSION = tfds.core.Version("1.0.0")

@@ -84,8 +84,12 @@ class Configs(NamedTuple):
 
     @property
     def seconds(self) -> Float[np.ndarray, " rows"]:
-        """The target in float64: runtimes, less the drift that their normalizers show."""
-        return self.runtimes / self.normalizers * (self.normalizers.mean() * 1e-9)
+        return target_seconds(self.runtimes, self.normalizers)
 
     def take(self, rows: np.ndarray) -> "Configs":
         return Configs(*(column[rows] for column in self))
+
+
+def target_seconds(runtimes: np.ndarray, normalizers: np.ndarray) -> Float[np.ndarray, " rows"]:
+    """What is ranked, in float64: runtimes, less the drift that their normalizers show."""
+    return runtimes / normalizers * (normalizers.mean() * 1e-9)

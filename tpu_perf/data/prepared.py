@@ -1,9 +1,11 @@
 """Prepares a split once, and reads its graphs and blocks in any order."""
 
 import hashlib
+import logging
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,13 +59,26 @@ def prepare(collection: str, split: str, files: Sequence[Path]) -> tuple[list[Pr
     folder = cache_root() / "prepared" / f"{split}-{identity}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
-        builder = Tpugraphs(collection, split, files, folder)
+        with _quiet_logs():  # TFDS warns that a dataset not prepared yet has no files.
+            builder = Tpugraphs(collection, split, files, folder)
         if not builder.is_prepared():
             # TFDS builds beside the final folder and renames; a killed build stays behind.
             shutil.rmtree(builder.data_path.parent, ignore_errors=True)
             say(f"preparing {collection} {split} in {folder}")
             offline = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=offline)
+            with redirect_stdout(None):  # TFDS prints its notices where results go.
+                builder.download_and_prepare(download_config=offline)
     records = builder.as_data_source(split=split)
     entries = [GraphEntry(*entry) for entry in builder.info.metadata["graphs"]]
     return [PreparedGraph(collection, entry, records) for entry in entries], identity
+
+
+@contextmanager
+def _quiet_logs() -> Iterator[None]:
+    logger = logging.getLogger("absl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

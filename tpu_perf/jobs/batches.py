@@ -56,9 +56,8 @@ class Batches:
         indices = progress_bar(range(len(graphs)), desc="planning shapes")
         samples = [buckets.sizes_of(self._numbered(index, 0, 0)[0]) for index in indices]
         self.shapes = buckets.plan(samples)
-        self._bucket_of = np.array(
-            [[(shape >= sizes).all() for shape in self.shapes].index(True) for sizes in samples]
-        )
+        holds = (np.array(self.shapes) >= np.array(samples)[:, None]).all(axis=2)
+        self._bucket_of = holds.argmax(axis=1)
 
     def __call__(self, step: int) -> Example:
         turn, lane = divmod(step, self._reuse)

@@ -13,7 +13,8 @@ from tpu_perf.data.collection import Split, kind_of
 from tpu_perf.data.folds import program_of
 from tpu_perf.data.npz import read_npz
 from tpu_perf.data.source import find_files
-from tpu_perf.jobs.report import GraphResult, report
+from tpu_perf.distinct import distinct
+from tpu_perf.jobs.report import GraphResult, ScoredRows, report
 from tpu_perf.jobs.scoring import Ensemble, Ranker, Runs, trained_on
 
 
@@ -49,11 +50,8 @@ def evaluate(
             if chosen_rows is not None:
                 configs = configs.take(_rows_of(path, chosen_rows, len(configs.values)))
             scores = Ensemble(fair).score(graph, configs.values)
-            results.append(
-                GraphResult.of(
-                    collection, graph.name, scores, configs.seconds, ensemble.gives_seconds
-                )
-            )
+            scored = ScoredRows(scores, configs.seconds, distinct(configs.values).ids)
+            results.append(GraphResult.of(collection, graph.name, scored, ensemble.gives_seconds))
             simulated |= graph.simulated
     if not results:
         raise UserError(f"{ensemble.members[0].run.path}: this fold held out no program of {split}")

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpu_perf.data.collection import kind_of
-from tpu_perf.ranking.metrics import Metrics, Values, graph_metrics, mean_metrics
+from tpu_perf.distinct import mean_by_id
+from tpu_perf.ranking.metrics import Metrics, Values, graph_metrics, kendall_tau, mean_metrics
+
+
+class ScoredRows(NamedTuple):
+    scores: Values
+    seconds: Values
+    configs: np.ndarray
+    """Rows that repeat a config share a number."""
 
 
 class GraphResult(NamedTuple):
@@ -16,13 +24,13 @@ class GraphResult(NamedTuple):
     metrics: Metrics
 
     @classmethod
-    def of(
-        cls, collection: str, name: str, scores: Values, seconds: Values, gives_seconds: bool
-    ) -> "GraphResult":
-        metrics = graph_metrics(kind_of(collection), scores, seconds)
+    def of(cls, collection: str, name: str, rows: ScoredRows, gives_seconds: bool) -> "GraphResult":
+        metrics = graph_metrics(kind_of(collection), rows.scores, rows.seconds)
+        merged = (mean_by_id(column, rows.configs) for column in (rows.scores, rows.seconds))
+        metrics["distinct_tau"] = kendall_tau(*merged)
         if gives_seconds:
-            metrics["runtime_error"] = float(np.mean(abs(np.exp(scores) / seconds - 1)))
-        return cls(collection, name, len(scores), metrics)
+            metrics["runtime_error"] = float(np.mean(abs(np.exp(rows.scores) / rows.seconds - 1)))
+        return cls(collection, name, len(rows.scores), metrics)
 
 
 def by_collection(results: Sequence[GraphResult]) -> dict[str, Metrics]:

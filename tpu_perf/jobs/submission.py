@@ -37,7 +37,8 @@ def submit(
     expected = read_sample_ids(sample) if sample else []
 
     rankings: dict[str, np.ndarray] = {}
-    scored_by, missing, unscored, simulated = {}, {}, [], False
+    missing: dict[str, str] = {}
+    scored_by, unscored, simulated = {}, [], False
     for collection in COLLECTIONS:
         members = trained_on(rankers, collection) or (_stand_ins(rankers, collection) * transfer)
         needed = members or data is not None  # Never download a collection only to skip it.
@@ -52,9 +53,7 @@ def submit(
             ensemble = Ensemble(members)
             scored_by[collection] = [str(member.run.path) for member in members]
             if not trained_on(members, collection):
-                say(
-                    f"note: {collection} is scored by transfer from {', '.join(scored_by[collection])}"
-                )
+                say(f"note: {collection} is transferred from {', '.join(scored_by[collection])}")
             for path in progress_bar(files, desc=f"scoring {collection}"):
                 graph, configs = read_npz(path, ensemble.kind)
                 scores = ensemble.score(graph, configs.values)

@@ -1,7 +1,7 @@
 """Trains a ranker into a run directory."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,7 @@ from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
 from tpu_perf.data.collection import COLLECTIONS, kind_of, slug
-from tpu_perf.data.folds import held_out_programs, program_of
-from tpu_perf.data.prepared import PreparedGraph, prepare
-from tpu_perf.data.source import find_files
+from tpu_perf.data.dataset import Dataset
 from tpu_perf.jobs.batches import Batches
 from tpu_perf.jobs.objective import batch_loss
 from tpu_perf.jobs.scoring import SYSTEM, Ranker, Scorer
@@ -30,25 +28,6 @@ BATCH_SHAPE = {"layout": (4, 1024), "tile": (32, 128)}
 """Default graphs per step and configs per graph."""
 MIN_STEPS = 1000
 """With no limit given, a run lasts one epoch or this many steps, whichever is longer."""
-
-
-@dataclass(frozen=True)
-class Dataset:
-    train: list[PreparedGraph]
-    valid: list[PreparedGraph]
-    fingerprint: str
-    held_out: list[str] | None = None
-
-    @property
-    def simulated(self) -> bool:
-        return any(graph.entry.simulated for graph in self.train + self.valid)
-
-    def fold(self, folds: int, fold: int) -> "Dataset":
-        programs = {g: program_of(g.collection, g.entry.name) for g in self.train + self.valid}
-        held_out = held_out_programs(programs.values(), folds, fold)
-        train = [graph for graph, program in programs.items() if program not in held_out]
-        valid = [graph for graph, program in programs.items() if program in held_out]
-        return Dataset(train, valid, self.fingerprint, held_out)
 
 
 def train(
@@ -64,7 +43,7 @@ def train(
     start = _starting_run(settings)
     if start:
         settings = replace(settings, model=start.settings.model)
-    dataset = _prepare(settings, data)
+    dataset = Dataset.load(settings.collection, data)
     if settings.folds is None:
         return _train_run(settings, dataset, start, path)
     if settings.fold is not None:
@@ -117,17 +96,6 @@ def _starting_run(settings: TrainSettings) -> Ranker | None:
     if start and settings.folds and start.settings.folds != settings.folds:
         say(f"note: {start.run.path} may have trained on programs that these folds hold out")
     return start
-
-
-def _prepare(settings: TrainSettings, data: str | Path | None) -> Dataset:
-    graphs: dict[str, list[PreparedGraph]] = {"train": [], "valid": []}
-    fingerprints = []
-    for collection in settings.collection:
-        for split, files in zip(graphs, find_files(data, collection, list(graphs)), strict=True):
-            prepared, fingerprint = prepare(collection, split, files)
-            graphs[split] += prepared
-            fingerprints.append(fingerprint)
-    return Dataset(graphs["train"], graphs["valid"], "-".join(fingerprints))
 
 
 def _train_run(

@@ -7,9 +7,9 @@ import numpy as np
 
 from runkit.console import progress_bar
 from tpu_perf.data.builder import Block
-from tpu_perf.data.graph import Configs
+from tpu_perf.data.graph import target_seconds
 from tpu_perf.data.prepared import PreparedGraph
-from tpu_perf.jobs.report import GraphResult, overall, report
+from tpu_perf.jobs.report import GraphResult, ScoredRows, overall, report
 from tpu_perf.jobs.scoring import Scorer
 from tpu_perf.ranking.metrics import Metrics
 
@@ -52,10 +52,11 @@ class Validation:
     def _result(
         self, graph: PreparedGraph, scored: Iterable[tuple[Block, np.ndarray]]
     ) -> GraphResult:
-        columns = [
-            (s[block.config_of_row], block.runtimes, block.normalizers) for block, s in scored
-        ]
-        rows = Configs(*map(np.concatenate, zip(*columns, strict=True)))
-        return GraphResult.of(
-            graph.collection, graph.entry.name, rows.values, rows.seconds, self._gives_seconds
-        )
+        columns, configs_before = [], 0
+        for block, scores in scored:
+            rows = block.config_of_row
+            columns.append((scores[rows], block.runtimes, block.normalizers, rows + configs_before))
+            configs_before += len(scores)
+        scores, runtimes, normalizers, configs = map(np.concatenate, zip(*columns, strict=True))
+        scored_rows = ScoredRows(scores, target_seconds(runtimes, normalizers), configs)
+        return GraphResult.of(graph.collection, graph.entry.name, scored_rows, self._gives_seconds)

@@ -20,7 +20,6 @@ MAX_CELLS = 1 << 23
 """Bounds a block's nodes x configs, and with it the host's memory."""
 MAX_STATES = 1 << 16
 """Bounds a round's states, and with them the device's memory."""
-MAX_LOG_FACTOR = 15
 
 
 class LayoutBlock(NamedTuple):
@@ -93,5 +92,6 @@ class LayoutNetwork(nnx.Module):
             counts = jnp.zeros((len(states), len(configs))).at[block.states, configs].add(is_node)
             pooled = jnp.matmul(counts.T, normalise(states), precision="highest") / is_node.sum()
             return self.head(pooled)
-        factors = jnp.exp(MAX_LOG_FACTOR * jnp.tanh(self.head(states) / MAX_LOG_FACTOR))
+        # Like exp near 0, but with polynomial tails: a cost that falls to nothing can recover.
+        factors = jnp.exp(2 * jnp.arcsinh(self.head(states) / 2))
         return jnp.log(((seconds * factors)[block.states] * is_node).sum(axis=0))

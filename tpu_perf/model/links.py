@@ -19,10 +19,8 @@ FLOW, MERGE, SIBLING = KINDS = range(3)
 NO_TENSOR = -1
 
 _IDENTITY = np.arange(schema.MAX_RANK, dtype=np.int8)
-_BARRIERS = [
-    schema.OPCODE[name]
-    for name in ["bitcast", "call", "conditional", "custom-call", "fusion", "gather", "get-tuple-element", "reshape", "dot", "convolution", "tuple", "while"]
-]
+_BARRIER_NAMES = "bitcast call conditional custom-call fusion gather get-tuple-element tuple while"
+_BARRIERS = [schema.OPCODE[name] for name in f"{_BARRIER_NAMES} convolution dot reshape".split()]
 
 
 class Links(NamedTuple):
@@ -146,7 +144,8 @@ class _Trace:
         """For each axis of a tensor, the axis of its source."""
 
         self._permutations = _permutations(graph)
-        self._users = Neighbours(count, *self.edges.T, directions=np.ones(len(self.edges), int))
+        users, used = self.edges.T
+        self._users = Neighbours(count, users, used, directions=np.ones_like(used))
         self._reached = np.zeros(count, bool)
         self._spread(np.flatnonzero(configurable))
         self._spread(np.setdiff1d(self.edges[:, 1], self.edges[:, 0]))

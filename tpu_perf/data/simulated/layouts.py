@@ -27,6 +27,7 @@ def layout_options(program: Program) -> dict[int, Int[np.ndarray, "options 3 6"]
     options = {}
     for node, op in enumerate(program.ops):
         last = [len(program.shape(tensor)) - 1 for tensor in (node, *op.operands)]
+        ports: list[tuple[tuple[int, ...], ...]]
         if op.opcode == "dot":
             orders = [[(axis, axis - 1), (axis - 1, axis)] for axis in last]
             ports = [*itertools.product(*orders), (orders[0][0],)]

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO := runs/demo
+
+.PHONY: demo test lint bench
+
+demo: .venv/installed-test
+	rm -rf $(DEMO)
+	$(BIN)/python -m tpu_perf.simulate --out $(DEMO)/data
+	$(BIN)/python -m tpu_perf.train --config configs/layout_joint.toml --steps 2000 --data $(DEMO)/data --out $(DEMO)/layout
+	$(BIN)/python -m tpu_perf.train --collection tile:xla --steps 500 --data $(DEMO)/data --out $(DEMO)/tile
+	$(BIN)/python -m tpu_perf.evaluate --run $(DEMO)/layout --data $(DEMO)/data --split test
+	$(BIN)/python -m tpu_perf.submit --run $(DEMO)/layout $(DEMO)/tile --data $(DEMO)/data --out $(DEMO)/simulated_submission.csv
+
+test: .venv/installed-test
+	$(BIN)/python -m pytest -n 2
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks.scoring
+	$(BIN)/python -m benchmarks.real_files
+	$(BIN)/python -m benchmarks.convergence
+	$(BIN)/python -m benchmarks.scale
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

@@ -1,0 +1,52 @@
+"""From opening the 21,918-node graph's file to its scores, beside the winner's architecture."""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks import winner
+from benchmarks.common import LARGE_GRAPH, TPUGRAPHS, run, show, timed
+from tpu_perf.api import Ensemble
+
+SMALL_GRAPH = TPUGRAPHS / "alexnet/npz/layout/xla/random/valid/alexnet.npz"
+
+
+def main(folder):
+    trained, cache = folder / "run", folder / "cache"
+    flags = "--collection", "layout:xla:default", "--data", TPUGRAPHS / "official", "--steps", 100
+    run("tpu_perf.train", *flags, "--out", trained, cache=cache)
+
+    warm = {}
+    for path in (SMALL_GRAPH, LARGE_GRAPH):
+        commands = [run("tpu_perf.predict", "--run", trained, path, cache=cache) for _ in range(2)]
+        model = Ensemble.load(trained)
+        first, *later = (timed(model.predict, path) for _ in range(10))
+        warm[path] = statistics.median(later)
+        show(
+            "ours",
+            file=path.name,
+            command_cold=commands[0].seconds,
+            command_warm=commands[1].seconds,
+            python_first_call=first,
+            python_later_calls=warm[path],
+        )
+
+    # The architecture's softmax runs over 128 configs. Fewer fit the cache, but change the scores.
+    baseline = winner.Winner([winner.load(LARGE_GRAPH)])
+    baseline.score(winner.load(SMALL_GRAPH), bfloat16=True)
+    for batch, bfloat16 in ((128, False), (128, True), (16, True), (4, True), (2, True)):
+        seconds = timed(
+            lambda *how: baseline.score(winner.load(LARGE_GRAPH), *how), batch, bfloat16
+        )
+        show(
+            "winner",
+            batch=batch,
+            bfloat16=bfloat16,
+            seconds=seconds,
+            ratio=seconds / warm[LARGE_GRAPH],
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

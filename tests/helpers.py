@@ -1,0 +1,51 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from tpu_perf.api import LoopSettings, ModelSettings, TrainSettings, train
+from tpu_perf.data.collection import npz_files, split_folder
+
+ROOT = Path(__file__).parents[1]
+SMALL = ModelSettings(width=16, context_rounds=1)
+
+
+def quick_train(collection, data, out, *, steps=20, model=SMALL, seed=0, **settings):
+    loop = LoopSettings(steps=steps, validations=2, seed=seed)
+    collections = tuple(collection.split())
+    return train(
+        TrainSettings(collection=collections, model=model, loop=loop, **settings), data, out
+    )
+
+
+def files_of(data, collection, split):
+    return npz_files(split_folder(data / "npz", collection, split))
+
+
+def rewrite(source, target, **changes):
+    """Copy an .npz file. A change is an array, a function of the old array, or None to drop it."""
+    arrays = dict(np.load(source))
+    for key, change in changes.items():
+        arrays[key] = change(arrays[key]) if callable(change) else change
+    target.parent.mkdir(parents=True, exist_ok=True)
+    np.savez_compressed(target, **{key: x for key, x in arrays.items() if x is not None})
+    return target
+
+
+def start(module, *arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def command(module, *arguments, **environment):
+    process = start(module, *arguments, **environment)
+    output, errors = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)

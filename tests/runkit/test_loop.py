@@ -1,0 +1,99 @@
+import json
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from runkit.devices import data_mesh
+from runkit.errors import UserError
+from runkit.loop import Task, fit
+from runkit.rundir import RunDirectory
+from runkit.settings import LoopSettings
+
+TRUTH = np.array([1.0, -2.0, 0.5], np.float32)
+SETTINGS = LoopSettings(steps=200, learning_rate=0.1, validations=5)
+
+
+def batch(step):
+    inputs = np.random.default_rng(step).normal(size=(8, 3)).astype(np.float32)
+    return inputs, inputs @ TRUTH
+
+
+REGRESSION = Task(
+    title="regression",
+    params={"weights": np.zeros(3, np.float32)},
+    loss=lambda params, batch: jnp.mean((batch[0] @ params["weights"] - batch[1]) ** 2),
+    batch=batch,
+    validate=lambda params: {"error": float(abs(params["weights"] - TRUTH).max())},
+    merit=lambda metrics: -metrics["error"],
+)
+
+
+def run_task(path, task=REGRESSION, settings=SETTINGS):
+    with RunDirectory.claim(path, "test", {"size": {"width": 1}}) as run:
+        return run, fit(task, settings, run, data_mesh())
+
+
+def test_fits_logs_and_draws(tmp_path):
+    run, outcome = run_task(tmp_path)
+    np.testing.assert_allclose(run.best_params(REGRESSION.params)["weights"], TRUTH, atol=0.02)
+    assert [record["step"] for record in run.read_log()] == [40, 80, 120, 160, 200]
+    assert outcome["steps"] == 200
+    assert run.curves.read_bytes().startswith(b"\x89PNG")
+
+
+def test_keeps_the_best_weights_not_the_last(tmp_path):
+    run, outcome = run_task(tmp_path, replace(REGRESSION, merit=lambda metrics: metrics["error"]))
+    kept = REGRESSION.validate(run.best_params(REGRESSION.params))
+    assert outcome["best_step"] == 40
+    assert kept == run.read_log()[0]["validation"]
+
+
+def test_an_interrupted_run_ends_like_an_uninterrupted_one(tmp_path):
+    def failing(step):
+        if step == 130:
+            raise KeyboardInterrupt
+        return batch(step)
+
+    asked = []
+    whole, _ = run_task(tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        run_task(tmp_path / "cut", replace(REGRESSION, batch=failing))
+    watched = replace(REGRESSION, batch=lambda step: asked.append(step) or batch(step))
+    resumed, _ = run_task(tmp_path / "cut", watched)
+    assert asked[0] == 120
+    for ours, theirs in zip(resumed.read_log(), whole.read_log(), strict=True):
+        assert ours | {"seconds": 0} == theirs | {"seconds": 0}
+
+
+def test_a_time_budget_alone_ends_the_run(tmp_path):
+    _, outcome = run_task(tmp_path, settings=LoopSettings(max_minutes=0.01))
+    assert outcome["seconds"] >= 0.6
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_the_best_weights(tmp_path):
+    poisoned = replace(REGRESSION, batch=lambda n: (batch(n)[0], batch(n)[1] * [1, np.nan][n > 99]))
+    with pytest.raises(UserError, match="loss became nan"):
+        run_task(tmp_path, poisoned)
+    assert RunDirectory.open(tmp_path, "test").best_record()["step"] == 80
+
+
+def test_refuses_a_different_run_a_busy_run_and_other_files(tmp_path):
+    def claim(path, width=1):
+        with RunDirectory.claim(path, "test", {"size": {"width": width}}):
+            pass
+
+    with RunDirectory.claim(tmp_path / "run", "test", {"size": {"width": 1}}):  # noqa: SIM117
+        with pytest.raises(UserError, match="another process"):
+            claim(tmp_path / "run")
+    with pytest.raises(UserError, match="width was 1, now 2"):
+        claim(tmp_path / "run", width=2)
+    with pytest.raises(UserError, match="holds other files"):
+        claim(tmp_path)
+
+
+def test_refuses_a_newer_format(tmp_path):
+    (tmp_path / "run.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match="format 99"):
+        RunDirectory.open(tmp_path, "test")

@@ -1,0 +1,77 @@
+import re
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from runkit.devices import DATA_AXIS, data_mesh
+from runkit.step import data_parallel, device_step, initial_state
+from tests.helpers import command, files_of
+from tpu_perf.api import LoopSettings, ModelSettings
+from tpu_perf.data.collection import kind_of
+from tpu_perf.data.prepared import prepare
+from tpu_perf.jobs.batches import Batches
+from tpu_perf.jobs.objective import batch_loss
+from tpu_perf.model.network import Network, trainable
+
+
+def step_and_arguments(demo, collection, model, loss="listmle"):
+    network = Network(kind_of(collection), model)
+    graphs, _ = prepare(collection, "train", files_of(demo, collection, "train"))
+    batch = Batches(graphs, network, size=4, length=32, reuse=1, seed=0)(0)
+    state = initial_state(trainable(network.initial_params), LoopSettings())
+    step = device_step(batch_loss(network, loss), LoopSettings())
+    return network, step, (jax.device_get(state), batch, np.float32(0.5))
+
+
+@pytest.mark.parametrize(
+    ("collection", "loss", "model"),
+    [
+        ("layout:xla:random", "listmle", ModelSettings(width=24)),
+        ("layout:xla:random", "hinge", ModelSettings(width=24, hops=1, readout="pooled")),
+        ("tile:xla", "mse", ModelSettings(width=24, hidden_dtype="bfloat16")),
+    ],
+)
+def test_steps_lower_for_tpu_with_the_head_in_full_float32(demo, collection, loss, model):
+    network, step, arguments = step_and_arguments(demo, collection, model, loss)
+    training = jax.export.export(data_parallel(step, data_mesh()), platforms=["tpu"])(*arguments)
+    block = jax.tree.map(lambda x: x[0], arguments[1].block)
+    scoring = jax.export.export(jax.jit(network.scores), platforms=["tpu"])(
+        network.initial_params, block
+    )
+    assert training.platforms == scoring.platforms == ("tpu",)
+
+    text = scoring.mlir_module()
+    *_, hidden, head, output = re.findall(r"stablehlo.dot_general.*", text)
+    for matmul in (head, output):
+        assert "precision = [HIGHEST, HIGHEST]" in matmul
+    assert "bf16" not in text[text.index(head) :]
+    assert ("HIGHEST" in hidden) == (model.readout == "pooled")
+
+
+def test_the_step_runs_unchanged_under_pmap(demo):
+    _, step, arguments = step_and_arguments(
+        demo, "tile:xla", ModelSettings(width=8, context_rounds=0)
+    )
+    stacked = jax.tree.map(lambda x: np.asarray(x)[None], arguments)
+    by_pmap = jax.pmap(step, axis_name=DATA_AXIS)(*stacked)
+    by_shard_map = data_parallel(step, data_mesh())(*arguments)
+    for a, b in zip(*map(jax.tree.leaves, (by_pmap, by_shard_map)), strict=True):
+        np.testing.assert_allclose(a[0], b, atol=1e-6)
+
+
+def test_four_devices_give_the_update_that_one_gives(demo, tmp_path):
+    weights = []
+    for devices in "14":
+        flags = "--collection layout:xla:random --steps 3 --validations 1 --width 16".split()  # noqa: SIM905
+        out = tmp_path / devices
+        done = command(
+            "tpu_perf.train", *flags, "--data", demo, "--out", out, JAX_NUM_CPU_DEVICES=devices
+        )
+        assert f"on {devices} cpu" in done.stderr
+        weights.append(load_file(out / "best.safetensors"))
+    start = Network("layout", ModelSettings(width=16)).initial_params["mix"]["kernel"]
+    assert abs(weights[0]["network/mix/kernel"] - start).max() > 1e-3
+    for name in weights[0]:
+        np.testing.assert_allclose(weights[0][name], weights[1][name], atol=2e-5, err_msg=name)

@@ -1,0 +1,65 @@
+import json
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT, command, files_of
+from tpu_perf.api import TrainSettings, load_recipe, predict
+
+
+def test_flags_override_the_recipe_and_stdout_is_one_json_object(demo, tmp_path):
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text('collection = ["tile:xla"]\n[model]\nwidth = 8\n[loop]\nsteps = 999\n')
+    flags = "--config", recipe, "--steps", 2, "--data", demo, "--out", tmp_path / "run", "--json"
+    done = command("tpu_perf.train", *flags, RUNKIT_CACHE=str(tmp_path / "cache"))
+    assert json.loads(done.stdout)["steps"] == 2
+    stored = json.loads((tmp_path / "run/run.json").read_text())
+    assert stored["description"]["settings"]["model"]["width"] == 8
+
+
+def test_predict_takes_its_file_after_the_run(demo, tile_run):
+    path = files_of(demo, "tile:xla", "test")[0]
+    done = command("tpu_perf.predict", "--run", tile_run["run"], path, "--json")
+    assert json.loads(done.stdout) == predict(tile_run["run"], path)
+
+
+def test_text_results_say_when_data_is_simulated(demo, tile_run):
+    printed = command("tpu_perf.evaluate", "--run", tile_run["run"], "--data", demo).stdout
+    assert f"{tile_run['top5_error']:.4f}" in printed
+    assert "simulated" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train --collection tile:xla --data nowhere", "nowhere: no such folder"),
+        ("train --collection tile:xla --data nowhere --stepz 3", "--stepz"),
+        ("train --collection tile:xla --data nowhere --steps 0", "steps"),
+        ("train --collection tiles --data nowhere", "tiles"),
+        ("train --config nowhere.toml", "nowhere.toml"),
+        ("train", "--collection is needed"),
+        ("predict --run docs file.npz", "docs: not a run directory"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_line(arguments, cause):
+    name, *flags = arguments.split()
+    done = command(f"tpu_perf.{name}", *flags)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert cause in done.stderr
+
+
+def test_only_the_kaggle_layout_recipes_use_candidate_frequency():
+    recipes = {p.stem: load_recipe(TrainSettings, p) for p in (ROOT / "configs").glob("*.toml")}
+    using = {name for name, recipe in recipes.items() if recipe.model.candidate_frequency}
+    assert using == {"layout_xla_default", "layout_nlp_default"}
+
+
+def test_the_notebook_trains_all_five_and_submits(demo, tmp_path, monkeypatch):
+    monkeypatch.setenv("TPU_PERF_DATA", str(demo))
+    monkeypatch.setenv("TPU_PERF_STORE", str(tmp_path))
+    monkeypatch.setenv("TPU_PERF_MINUTES", "0.2")
+    notebook = nbformat.read(ROOT / "notebooks/tpu_perf.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600).execute(cwd=ROOT / "notebooks")
+    rows = (tmp_path / "runs/kaggle/submission.csv").read_text().splitlines()
+    assert len(rows) == 1 + 8 + 4 * 2
