@@ -37,13 +37,13 @@ class RunDirectory:
             raise UserError(f"{path}: not a run directory (no {MANIFEST}); give train's --out")
         try:
             manifest = json.loads((path / MANIFEST).read_text())
-            version, owner, description = (manifest[k] for k in ("format", "system", "description"))
+            if (version := manifest["format"]) != FORMAT:
+                raise UserError(
+                    f"{path}: has format {version}; this release reads {FORMAT}; upgrade"
+                )
+            owner, description = manifest["system"], manifest["description"]
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path / MANIFEST}: damaged ({error!r}); restore it") from None
-        if version != FORMAT:
-            raise UserError(
-                f"{path}: run format {version}, but this release reads {FORMAT}; upgrade"
-            )
         if owner != system:
             raise UserError(f"{path}: a {owner} run, not a {system} run")
         return cls(path, description)

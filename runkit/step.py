@@ -70,7 +70,7 @@ def data_parallel(step: Step, mesh: Mesh) -> Any:
 def _direction(settings: LoopSettings) -> optax.GradientTransformation:
     return optax.chain(
         optax.clip_by_global_norm(MAX_GRADIENT_NORM),
-        optax.scale_by_adam(b2=0.99),
+        optax.scale_by_adam(b2=0.99, eps=1e-6),
         optax.add_decayed_weights(
             settings.weight_decay, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
         ),

@@ -1,19 +1,37 @@
 """Arrays out of an .npz file, whole or a few rows at a time, checked before they are read."""
 
+import io
 import math
+import struct
+import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
+from isal import igzip, isal_zlib
 
 from runkit.errors import UserError
 
 CHUNK_BYTES = 1 << 20
 """Small enough that every pass over a chunk hits the processor's cache."""
+
+
+_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
+_GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
+_DAMAGE: tuple[type[Exception], ...] = (
+    zipfile.BadZipFile,
+    isal_zlib.error,
+    struct.error,
+    tokenize.TokenError,
+    SyntaxError,
+    EOFError,
+    OSError,
+    ValueError,
+    NotImplementedError,
+)
 
 
 class AtMost(NamedTuple):
@@ -42,9 +60,8 @@ class Archive:
         return sorted((m.filename, m.file_size, m.CRC) for m in self._file.infolist())
 
     def numbers(self, key: str, shape: Shape) -> np.ndarray:
-        with self._open(key, shape) as (member, _, _, _):
-            member.seek(0)
-            array = np.lib.format.read_array(member, allow_pickle=False)
+        with self._open(key, shape) as opened:
+            array = _read_whole(*opened)
         if not np.isfinite(array).all():
             raise self.error(f"{key} holds NaN or infinity; repair or remove the file")
         return array
@@ -59,7 +76,7 @@ class Archive:
         """Stream an array that may be far larger than memory."""
         with self._open(key, shape) as (member, actual, column_major, dtype):
             if column_major:
-                yield self.numbers(key, shape)
+                yield _read_whole(member, actual, column_major, dtype)
                 return
             row_bytes = math.prod(actual[1:]) * dtype.itemsize
             step = max(1, CHUNK_BYTES // max(1, row_bytes))
@@ -73,7 +90,7 @@ class Archive:
     ) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
         if key not in self:
             raise self.error(f"has no array '{key}'; is it a whole TPUGraphs file?")
-        with self._file.open(f"{key}.npy") as member:
+        with self._member(self._file.getinfo(f"{key}.npy")) as member:
             if np.lib.format.read_magic(member) == (1, 0):
                 actual, column_major, dtype = np.lib.format.read_array_header_1_0(member)
             else:
@@ -82,6 +99,21 @@ class Archive:
                 raise self.error(f"{key} holds {dtype} values, not numbers")
             self._check_shape(key, actual, shape)
             yield member, actual, column_major, dtype
+            member.read(1)  # The checksum is tested at the end of the stream.
+
+    def _member(self, info: zipfile.ZipInfo) -> IO[bytes]:
+        """A collection inflates to 250 GB, and ISA-L does that five times as fast as zipfile.
+
+        It reads gzip, which is a zip member's own bytes between another header and trailer.
+        """
+        if info.compress_type != zipfile.ZIP_DEFLATED:
+            return self._file.open(info)
+        with self.path.open("rb") as file:
+            file.seek(info.header_offset)
+            file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
+            trailer = struct.pack("<II", info.CRC, info.file_size % 2**32)
+            gzipped = b"".join([_GZIP_HEADER, file.read(info.compress_size), trailer])
+        return igzip.open(io.BytesIO(gzipped))
 
     def _check_shape(self, key: str, actual: tuple[int, ...], shape: Shape) -> None:
         axes = list(zip(actual, shape, strict=False))
@@ -93,6 +125,15 @@ class Archive:
                 raise self.error(f"has {size:,} {axis.what}; the limit is {axis.limit:,}")
 
 
+def _read_whole(
+    member: IO[bytes], shape: tuple[int, ...], column_major: bool, dtype: np.dtype
+) -> np.ndarray:
+    data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+    if member.readinto(data) < len(data):  # type: ignore[attr-defined]
+        raise EOFError("an array ends early")
+    return data.view(dtype).reshape(shape, order="F" if column_major else "C")
+
+
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     try:
@@ -100,7 +141,9 @@ def open_archive(path: Path) -> Iterator[Archive]:
             yield Archive(path, file)
     except (FileNotFoundError, IsADirectoryError):
         raise UserError(f"{path}: no such file") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, NotImplementedError) as error:
+    except PermissionError:
+        raise
+    except _DAMAGE as error:
         raise UserError(
             f"{path}: truncated, damaged or not an .npz file ({error}); fetch it again"
         ) from None

@@ -78,7 +78,7 @@ class Batches:
             drawn.append(self._numbered(index, *rng.integers([entry.blocks, parts]).tolist()))
         blocks, labels = zip(*drawn, strict=True)
         needed = np.max([buckets.sizes_of(block) for block in blocks], axis=0)
-        shape = buckets.choose(self.shapes[bucket:], needed)
+        shape = buckets.from_plan(self.shapes[bucket:], needed)
         return buckets.stack(blocks, shape), jax.tree.map(lambda *xs: np.stack(xs), *labels)
 
     def _number(self, index: int, block: int, part: int) -> tuple[Block, Labels]:

@@ -31,16 +31,13 @@ class Scorer:
 
     def __init__(self, network: Network, shapes: Sequence[buckets.Sizes] = ()) -> None:
         self.network = network
-        self._shapes = list(shapes)
+        self._shapes = buckets.GrowingShapes(shapes)
         self._forward = jax.jit(network.scores)
 
     def blocks(self, encoder: Encoder, configs: np.ndarray) -> Iterator[tuple[Block, int]]:
         while len(configs):
             block, count = encoder.block(configs)
-            shape = buckets.choose(self._shapes, buckets.sizes_of(block))
-            if not any(shape is known for known in self._shapes):
-                self._shapes.append(shape)
-            yield buckets.pad(block, shape), count
+            yield buckets.pad(block, self._shapes.choose(buckets.sizes_of(block))), count
             configs = configs[count:]
 
     def score_blocks(self, params: Any, blocks: Iterable[tuple[Block, int]]) -> Scores:

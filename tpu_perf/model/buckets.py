@@ -14,9 +14,9 @@ Sizes = Int[np.ndarray, " arrays"]
 """The length of each array in a block."""
 
 MAX_PLANNED = 4
-SMALLEST = 32
+HEADROOM = 1.05
 TOLERATED_WASTE = 3
-CHEAP = 20_000
+CHEAP = 8_000
 """Below this total length, compiling another program costs more than padding ever will."""
 
 
@@ -46,31 +46,39 @@ def stack(blocks: Sequence[Any], sizes: Sizes) -> Any:
 
 def plan(samples: Sequence[Sizes]) -> list[Sizes]:
     """A few nested shapes, smallest first, with room for blocks like the samples."""
-    totals = np.array([sizes.sum() for sizes in samples])
-    ratio = max(TOLERATED_WASTE, (totals.max() / max(CHEAP, totals.min())) ** (1 / MAX_PLANNED))
-    limits = [totals.max() / ratio**power for power in range(MAX_PLANNED)]
-    limits = [
-        limit
-        for limit in limits
-        if limit == totals.max() or limit >= max(totals.min(), CHEAP / ratio)
-    ]
-    largest = [np.max(np.array(samples)[totals <= limit], axis=0) for limit in reversed(limits)]
-    return [_round_up(sizes * 1.05, steps_per_doubling=8) for sizes in largest]
+    sizes = np.array(samples)
+    totals = np.maximum(sizes.sum(axis=1), CHEAP)
+    ratio = max(TOLERATED_WASTE, (totals.max() / totals.min()) ** (1 / MAX_PLANNED))
+    limits = totals.max() / ratio ** np.arange(MAX_PLANNED)[::-1]
+    largest = [sizes[totals <= limit].max(axis=0) for limit in limits if limit >= totals.min()]
+    return [_round_up(shape * HEADROOM, smallest=32, steps_per_doubling=8) for shape in largest]
 
 
-def choose(shapes: Sequence[Sizes], sizes: Sizes) -> Sizes:
-    """The smallest of `shapes` that suits `sizes`, or else a new shape that does."""
-    holding = [shape for shape in shapes if (shape >= sizes).all()]
-    if holding:
-        best = min(holding, key=np.sum)
-        if best.sum() <= max(CHEAP, TOLERATED_WASTE**2 * sizes.sum()):
-            return best
-    # Growing from the smaller shapes keeps the new one useful to their blocks too.
-    smaller = [shape for shape in shapes if shape.sum() <= TOLERATED_WASTE * sizes.sum()]
-    return np.max([_round_up(sizes, steps_per_doubling=2), *smaller], axis=0)
+def from_plan(shapes: Sequence[Sizes], sizes: Sizes) -> Sizes:
+    """The first planned shape that holds `sizes`. A rare larger block stretches the last."""
+    for shape in shapes:
+        if (shape >= sizes).all():
+            return shape
+    return np.where(sizes > shapes[-1], _round_up(sizes), shapes[-1])
 
 
-def _round_up(sizes: np.ndarray, steps_per_doubling: int) -> Sizes:
-    sizes = np.maximum(sizes, SMALLEST)
+class GrowingShapes:
+    """Shapes for blocks that are not known in advance: adds one only when none suits."""
+
+    def __init__(self, shapes: Sequence[Sizes] = ()) -> None:
+        self.shapes = list(shapes)
+
+    def choose(self, sizes: Sizes) -> Sizes:
+        own = _round_up(sizes)
+        affordable = [s for s in self.shapes if s.sum() <= max(CHEAP, TOLERATED_WASTE * own.sum())]
+        if holding := [shape for shape in affordable if (shape >= sizes).all()]:
+            return min(holding, key=np.sum)
+        # Growing from the smaller shapes keeps the new one useful to their blocks too.
+        self.shapes.append(np.max([own, *(s for s in affordable if s.sum() <= own.sum())], axis=0))
+        return self.shapes[-1]
+
+
+def _round_up(sizes: np.ndarray, smallest: int = 256, steps_per_doubling: int = 1) -> Sizes:
+    sizes = np.maximum(sizes, smallest)
     step = 2 ** np.floor(np.log2(sizes)) / steps_per_doubling
     return (np.ceil(sizes / step) * step).astype(int)

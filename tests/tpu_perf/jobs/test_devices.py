@@ -3,7 +3,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from jax.flatten_util import ravel_pytree
 
 from runkit.devices import DATA_AXIS, data_mesh
 from runkit.step import data_parallel, device_step, initial_state
@@ -13,6 +13,7 @@ from tpu_perf.data.collection import kind_of
 from tpu_perf.data.prepared import prepare
 from tpu_perf.jobs.batches import Batches
 from tpu_perf.jobs.objective import batch_loss
+from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.network import Network, trainable
 
 
@@ -62,16 +63,17 @@ def test_the_step_runs_unchanged_under_pmap(demo):
 
 
 def test_four_devices_give_the_update_that_one_gives(demo, tmp_path):
-    weights = []
+    start = ravel_pytree(trainable(Network("layout", ModelSettings(width=16)).initial_params))[0]
+    updates, losses = [], []
     for devices in "14":
-        flags = "--collection layout:xla:random --steps 3 --validations 1 --width 16".split()  # noqa: SIM905
+        flags = "--collection", "layout:xla:random", "--steps", 3, "--validations", 1, "--width", 16
         out = tmp_path / devices
         done = command(
             "tpu_perf.train", *flags, "--data", demo, "--out", out, JAX_NUM_CPU_DEVICES=devices
         )
         assert f"on {devices} cpu" in done.stderr
-        weights.append(load_file(out / "best.safetensors"))
-    start = Network("layout", ModelSettings(width=16)).initial_params["mix"]["kernel"]
-    assert abs(weights[0]["network/mix/kernel"] - start).max() > 1e-3
-    for name in weights[0]:
-        np.testing.assert_allclose(weights[0][name], weights[1][name], atol=2e-5, err_msg=name)
+        ranker = Ranker.load(out)
+        updates.append(ravel_pytree(trainable(ranker.params))[0] - start)
+        losses.append(ranker.run.read_log()[0]["loss"])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert np.linalg.norm(updates[0] - updates[1]) < 1e-3 * np.linalg.norm(updates[0])

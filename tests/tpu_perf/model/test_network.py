@@ -127,6 +127,11 @@ def test_a_few_shapes_hold_graphs_of_very_different_sizes():
     rng = np.random.default_rng(0)
     samples = (np.geomspace(10, 2e5, 300)[:, None] * rng.uniform(0.5, 2, (300, 6))).astype(int)
     shapes = buckets.plan(list(samples))
-    chosen = {tuple(buckets.choose(shapes, sizes)) for sizes in samples}
+    chosen = {tuple(buckets.from_plan(shapes, sizes)) for sizes in samples}
     assert chosen == set(map(tuple, shapes))
     assert 1 < len(shapes) <= 4
+    assert (buckets.from_plan(shapes, 2 * shapes[-1]) >= 2 * shapes[-1]).all()
+
+    growing = buckets.GrowingShapes()
+    assert all((growing.choose(sizes) >= sizes).all() for sizes in rng.permutation(samples))
+    assert len(growing.shapes) < len(samples) / 10
