@@ -26,7 +26,7 @@ def write_large_file(path, graph: Graph, configurable, rows, seed):
     costs = graph.bytes[options.nodes[options.owners]] * (3 + np.sin(layouts @ np.arange(18)))
     runtimes = []
     path.parent.mkdir(parents=True, exist_ok=True)
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=2) as archive:
         with archive.open("node_config_feat.npy", "w", force_zip64=True) as member:
             header = {"descr": "<f4", "fortran_order": False, "shape": (rows, configurable, 18)}
             np.lib.format.write_array_header_1_0(member, header)

@@ -5,10 +5,13 @@ A folder given as the argument keeps the generated files for the next time.
 
 import sys
 import tempfile
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+from isal import isal_zlib
 from scipy.stats import norm
 
 from benchmarks.common import LARGE_GRAPH, run, show
@@ -34,7 +37,9 @@ def generate(folder):
     def write(seed, name):
         return write_large_file(folder / name, graph, *files[name], seed)
 
-    with ThreadPoolExecutor(2) as pool:
+    # zlib would take half an hour over these 290 GB.
+    fast_deflate = patch.multiple(zipfile, zlib=isal_zlib, crc32=isal_zlib.crc32)
+    with fast_deflate, ThreadPoolExecutor(2) as pool:
         nodes = list(pool.map(write, range(len(files)), files))[2:]
     show("generated", mean_nodes=np.mean(nodes), gigabytes=gigabytes(folder))
     (folder / "generated").touch()

@@ -1,6 +1,5 @@
 """Arrays out of an .npz file, whole or a few rows at a time, checked before they are read."""
 
-import io
 import math
 import struct
 import tokenize
@@ -8,19 +7,18 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import isal_zlib
 
 from runkit.errors import UserError
+from tpu_perf.data.inflate import open_member
 
 CHUNK_BYTES = 1 << 20
 """Small enough that every pass over a chunk hits the processor's cache."""
 
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # Ends with the lengths of the name and the extra field.
-_GZIP_HEADER = b"\x1f\x8b\x08" + bytes(7)
 _DAMAGE: tuple[type[Exception], ...] = (
     zipfile.BadZipFile,
     isal_zlib.error,
@@ -45,19 +43,19 @@ Shape = tuple[int | AtMost, ...]
 
 
 class Archive:
-    def __init__(self, path: Path, file: zipfile.ZipFile) -> None:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
-        self._file = file
+        self._file, self._zip = file, zipfile.ZipFile(file)
 
     def __contains__(self, key: str) -> bool:
-        return f"{key}.npy" in self._file.namelist()
+        return f"{key}.npy" in self._zip.namelist()
 
     def error(self, cause: str) -> UserError:
         return UserError(f"{self.path}: {cause}")
 
     def checksums(self) -> list[tuple[str, int, int]]:
         """The name, size and CRC of each member, from the zip directory alone."""
-        return sorted((m.filename, m.file_size, m.CRC) for m in self._file.infolist())
+        return sorted((m.filename, m.file_size, m.CRC) for m in self._zip.infolist())
 
     def numbers(self, key: str, shape: Shape) -> np.ndarray:
         with self._open(key, shape) as opened:
@@ -90,7 +88,7 @@ class Archive:
     ) -> Iterator[tuple[IO[bytes], tuple[int, ...], bool, np.dtype]]:
         if key not in self:
             raise self.error(f"has no array '{key}'; is it a whole TPUGraphs file?")
-        with self._member(self._file.getinfo(f"{key}.npy")) as member:
+        with open_member(self._zip, self._file, f"{key}.npy") as member:
             if np.lib.format.read_magic(member) == (1, 0):
                 actual, column_major, dtype = np.lib.format.read_array_header_1_0(member)
             else:
@@ -100,20 +98,6 @@ class Archive:
             self._check_shape(key, actual, shape)
             yield member, actual, column_major, dtype
             member.read(1)  # The checksum is tested at the end of the stream.
-
-    def _member(self, info: zipfile.ZipInfo) -> IO[bytes]:
-        """A collection inflates to 250 GB, and ISA-L does that five times as fast as zipfile.
-
-        It reads gzip, which is a zip member's own bytes between another header and trailer.
-        """
-        if info.compress_type != zipfile.ZIP_DEFLATED:
-            return self._file.open(info)
-        with self.path.open("rb") as file:
-            file.seek(info.header_offset)
-            file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), io.SEEK_CUR)
-            trailer = struct.pack("<II", info.CRC, info.file_size % 2**32)
-            gzipped = b"".join([_GZIP_HEADER, file.read(info.compress_size), trailer])
-        return igzip.open(io.BytesIO(gzipped))
 
     def _check_shape(self, key: str, actual: tuple[int, ...], shape: Shape) -> None:
         axes = list(zip(actual, shape, strict=False))
@@ -137,7 +121,7 @@ def _read_whole(
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     try:
-        with zipfile.ZipFile(path) as file:
+        with path.open("rb") as file:
             yield Archive(path, file)
     except (FileNotFoundError, IsADirectoryError):
         raise UserError(f"{path}: no such file") from None

@@ -15,7 +15,6 @@ import tensorflow_datasets as tfds
 from filelock import FileLock
 from safetensors import numpy as safetensors
 
-from runkit.console import say
 from runkit.files import cache_root
 from tpu_perf.data.archive import open_archive
 from tpu_perf.data.builder import Block, GraphEntry, Tpugraphs, graph_from_arrays
@@ -58,27 +57,26 @@ def prepare(collection: str, split: str, files: Sequence[Path]) -> tuple[list[Pr
     identity = fingerprint(files)
     folder = cache_root() / "prepared" / f"{split}-{identity}"
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
-        with _quiet_logs():  # TFDS warns that a dataset not prepared yet has no files.
-            builder = Tpugraphs(collection, split, files, folder)
+    with FileLock(folder / ".lock"), _quiet_tfds():
+        builder = Tpugraphs(collection, split, files, folder)
         if not builder.is_prepared():
             # TFDS builds beside the final folder and renames; a killed build stays behind.
             shutil.rmtree(builder.data_path.parent, ignore_errors=True)
-            say(f"preparing {collection} {split} in {folder}")
             offline = tfds.download.DownloadConfig(try_download_gcs=False)
-            with redirect_stdout(None):  # TFDS prints its notices where results go.
-                builder.download_and_prepare(download_config=offline)
+            builder.download_and_prepare(download_config=offline)
     records = builder.as_data_source(split=split)
     entries = [GraphEntry(*entry) for entry in builder.info.metadata["graphs"]]
     return [PreparedGraph(collection, entry, records) for entry in entries], identity
 
 
 @contextmanager
-def _quiet_logs() -> Iterator[None]:
+def _quiet_tfds() -> Iterator[None]:
+    """TFDS prints notices where results go, and warns that an unprepared dataset has no files."""
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        yield
+        with redirect_stdout(None):
+            yield
     finally:
         logger.setLevel(level)
