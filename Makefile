@@ -24,6 +24,7 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.real_files
 	$(BIN)/python -m benchmarks.convergence
+	$(BIN)/python -m benchmarks.ablations
 	$(BIN)/python -m benchmarks.scale
 
 $(BIN)/python:

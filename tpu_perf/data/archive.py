@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
@@ -19,7 +19,7 @@ CHUNK_BYTES = 1 << 20
 """Small enough that every pass over a chunk hits the processor's cache."""
 
 
-_DAMAGE: tuple[type[Exception], ...] = (
+_DAMAGE: tuple[Any, ...] = (
     zipfile.BadZipFile,
     isal_zlib.error,
     struct.error,
