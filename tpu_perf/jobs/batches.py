@@ -54,8 +54,11 @@ class Batches:
         self._group = lru_cache(SPACING * reuse + 1)(self._draw_group)
 
         indices = progress_bar(range(len(graphs)), desc="planning shapes")
-        samples = [buckets.sizes_of(self._numbered(index, 0, 0)[0]) for index in indices]
-        self.shapes = buckets.plan(samples)
+        blocks = (self._numbered(index, 0, 0)[0] for index in indices)
+        samples, work = zip(
+            *((buckets.sizes_of(b), buckets.work_of(b)) for b in blocks), strict=True
+        )
+        self.shapes = buckets.plan(samples, work)
         holds = (np.array(self.shapes) >= np.array(samples)[:, None]).all(axis=2)
         self._bucket_of = holds.argmax(axis=1)
 

@@ -1,5 +1,6 @@
 """The loss that training minimises."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,4 +23,10 @@ def batch_loss(network: Network, name: LossName) -> Loss:
         sharpness = jnp.exp(SHARPNESS_RATE * params["sharpness"])
         return graph_loss(name, scores, example.labels, sharpness)
 
-    return lambda params, batch: jax.vmap(example_loss, (None, 0))(params, batch).mean()
+    def loss(params: Any, batch: Example) -> Float[Array, ""]:
+        each = partial(example_loss, params)
+        # Layout graphs are large enough to take one at a time, and XLA's batched scatter is slow.
+        losses = jax.lax.map(each, batch) if network.kind == "layout" else jax.vmap(each)(batch)
+        return losses.mean()
+
+    return loss

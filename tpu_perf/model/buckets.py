@@ -15,13 +15,18 @@ Sizes = Int[np.ndarray, " arrays"]
 
 MAX_PLANNED = 4
 HEADROOM = 1.05
-TOLERATED_WASTE = 3
-CHEAP = 8_000
-"""Below this total length, compiling another program costs more than padding ever will."""
+TOLERATED_WASTE = 2
+CHEAP = 800_000
+"""Below this much work, compiling another program costs more than padding ever will."""
 
 
 def sizes_of(block: Any) -> Sizes:
     return np.array([len(leaf) if leaf.ndim else 0 for leaf in jax.tree.leaves(block)])
+
+
+def work_of(block: Any) -> int:
+    """Roughly the numbers that a step touches. Even a row of one index moves a whole vector."""
+    return sum(max(leaf.size, 64 * len(leaf)) for leaf in jax.tree.leaves(block) if leaf.ndim)
 
 
 def pad(block: Any, sizes: Sizes) -> Any:
@@ -44,10 +49,10 @@ def stack(blocks: Sequence[Any], sizes: Sizes) -> Any:
     return jax.tree.map(stack_arrays, *blocks)
 
 
-def plan(samples: Sequence[Sizes]) -> list[Sizes]:
+def plan(samples: Sequence[Sizes], work: Sequence[int]) -> list[Sizes]:
     """A few nested shapes, smallest first, with room for blocks like the samples."""
     sizes = np.array(samples)
-    totals = np.maximum(sizes.sum(axis=1), CHEAP)
+    totals = np.maximum(work, CHEAP)
     ratio = max(TOLERATED_WASTE, (totals.max() / totals.min()) ** (1 / MAX_PLANNED))
     limits = totals.max() / ratio ** np.arange(MAX_PLANNED)[::-1]
     largest = [sizes[totals <= limit].max(axis=0) for limit in limits if limit >= totals.min()]
@@ -70,7 +75,7 @@ class GrowingShapes:
 
     def choose(self, sizes: Sizes) -> Sizes:
         own = _round_up(sizes)
-        affordable = [s for s in self.shapes if s.sum() <= max(CHEAP, TOLERATED_WASTE * own.sum())]
+        affordable = [s for s in self.shapes if s.sum() <= 2 * TOLERATED_WASTE * own.sum()]
         if holding := [shape for shape in affordable if (shape >= sizes).all()]:
             return min(holding, key=np.sum)
         # Growing from the smaller shapes keeps the new one useful to their blocks too.

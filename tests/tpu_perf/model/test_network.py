@@ -126,7 +126,7 @@ def test_a_block_is_cut_short_when_its_states_pass_the_bound(demo, monkeypatch):
 def test_a_few_shapes_hold_graphs_of_very_different_sizes():
     rng = np.random.default_rng(0)
     samples = (np.geomspace(10, 2e5, 300)[:, None] * rng.uniform(0.5, 2, (300, 6))).astype(int)
-    shapes = buckets.plan(list(samples))
+    shapes = buckets.plan(samples, 100 * samples.sum(axis=1))
     chosen = {tuple(buckets.from_plan(shapes, sizes)) for sizes in samples}
     assert chosen == set(map(tuple, shapes))
     assert 1 < len(shapes) <= 4
