@@ -10,6 +10,7 @@ demo: .venv/installed-test
 	$(BIN)/python -m tpu_perf.train --config configs/layout_joint.toml --steps 2000 --data $(DEMO)/data --out $(DEMO)/layout
 	$(BIN)/python -m tpu_perf.train --collection tile:xla --steps 500 --data $(DEMO)/data --out $(DEMO)/tile
 	$(BIN)/python -m tpu_perf.evaluate --run $(DEMO)/layout --data $(DEMO)/data --split test
+	$(BIN)/python -m tpu_perf.evaluate --run $(DEMO)/tile --data $(DEMO)/data --split test
 	$(BIN)/python -m tpu_perf.submit --run $(DEMO)/layout $(DEMO)/tile --data $(DEMO)/data --out $(DEMO)/simulated_submission.csv
 
 test: .venv/installed-test

@@ -11,6 +11,7 @@ from benchmarks import winner
 from benchmarks.common import TPUGRAPHS, run, show
 from benchmarks.winner_training import mean_tau, train_winner
 from tpu_perf.api import read_npz
+from tpu_perf.distinct import distinct, mean_by_id
 from tpu_perf.model.layout_features import op_seconds, option_features
 from tpu_perf.model.links import NO_TENSOR, port_tensors
 
@@ -37,43 +38,63 @@ def linear_inputs(path):
     return summed - summed.mean(axis=0), np.log(configs.seconds)
 
 
-def transfer(folder):
+def split_source(folder):
     """The target is never seen: checkpoints are chosen on a fifth of the source's rows."""
-    arrays, files = dict(np.load(SOURCE)), {}
+    arrays, files = dict(np.load(SOURCE)), []
     held_out = np.random.default_rng(0).random(len(arrays["config_runtime"])) < 0.2
     for split, rows in (("train", ~held_out), ("valid", held_out)):
-        files[split] = folder / f"unet/layout/xla/default/{split}/unet3d.npz"
-        files[split].parent.mkdir(parents=True)
+        files.append(folder / f"unet/layout/xla/default/{split}/unet3d.npz")
+        files[-1].parent.mkdir(parents=True)
         taken = {key: arrays[key][rows] for key in ("node_config_feat", "config_runtime")}
-        np.savez(files[split], **arrays | taken)
+        np.savez(files[-1], **arrays | taken)
+    return files
 
-    ours, theirs = [], []
-    for seed in range(3):
-        flags = "--seed", seed, "--steps", 500
-        train(folder, "transfer", "layout:xla:default", folder / "unet", *flags)
-        flags = "--run", folder / "transfer", "--data", TPUGRAPHS / "official"
-        ours.append(run("tpu_perf.evaluate", *flags, cache=folder / "cache").result["kendall_tau"])
-        shutil.rmtree(folder / "transfer")
-        splits = [files["train"]], [files["valid"]]
-        model, _ = train_winner(*splits, rate=1e-3, steps_per_check=10, seed=seed)
-        theirs.append(mean_tau(model, [winner.load(TARGET)], bfloat16=True))
 
-    (x, y), valid, target = map(linear_inputs, (files["train"], files["valid"], TARGET))
+def our_transfer(folder, *flags):
+    train(folder, "transfer", "layout:xla:default", folder / "unet", "--steps", 500, *flags)
+    flags = "--run", folder / "transfer", "--data", TPUGRAPHS / "official"
+    tau = run("tpu_perf.evaluate", *flags, cache=folder / "cache").result["kendall_tau"]
+    shutil.rmtree(folder / "transfer")
+    return tau
+
+
+def winner_transfer(train_file, valid_file, seed):
+    model, _ = train_winner([train_file], [valid_file], rate=1e-3, steps_per_check=10, seed=seed)
+    return mean_tau(model, [winner.load(TARGET)], bfloat16=True)
+
+
+def linear_transfer(train_file, valid_file):
+    (x, y), valid, target = map(linear_inputs, (train_file, valid_file, TARGET))
     gram = x.T @ x
     ridges = [
         np.linalg.solve(gram + penalty * gram.trace() * np.eye(len(gram)), x.T @ y)
         for penalty in np.geomspace(1e-6, 1, 7)
     ]
     ridge = max(ridges, key=lambda weights: kendalltau(valid[0] @ weights, valid[1]).statistic)
+    return kendalltau(target[0] @ ridge, target[1]).statistic
+
+
+def noise_ceiling():
+    """Fits one cost per (node, layout) to AlexNet's validation rows themselves."""
+    graph, configs = read_npz(TPUGRAPHS / "alexnet/npz/layout/xla/random/valid/alexnet.npz")
+    chosen = np.eye(len(graph.options.layouts))[graph.options.starts + configs.values].sum(axis=1)
+    runtimes = configs.seconds / configs.seconds.min()
+    fitted = chosen @ np.linalg.lstsq(chosen, runtimes)[0]
+    ids, examples = distinct(configs.values)
+    means = mean_by_id(runtimes, ids)
     show(
-        "transfer",
-        ours=ours,
-        winner=theirs,
-        linear=kendalltau(target[0] @ ridge, target[1]).statistic,
+        "alexnet-ceiling",
+        kendall_tau=kendalltau(fitted, runtimes).statistic,
+        distinct_tau=kendalltau(fitted[examples], means).statistic,
+        residual=np.std(runtimes - fitted),
+        noise_between_repeats=np.sqrt(
+            np.sum((runtimes - means[ids]) ** 2) / (len(ids) - len(means))
+        ),
     )
 
 
 def main(folder):
+    noise_ceiling()
     alexnet = "layout:xla:random", TPUGRAPHS / "alexnet", "--max-minutes", 1
     for name, arguments in {
         "alexnet": alexnet,
@@ -82,7 +103,14 @@ def main(folder):
         "kernels": ("tile:xla", TPUGRAPHS / "kernels"),
     }.items():
         show(name, **train(folder, name, *arguments))
-    transfer(folder)
+    files, seeds = split_source(folder), range(3)
+    show(
+        "transfer",
+        ours=[our_transfer(folder, "--seed", seed) for seed in seeds],
+        with_frequency=[our_transfer(folder, "--seed", s, "--candidate-frequency") for s in seeds],
+        winner=[winner_transfer(*files, seed) for seed in seeds],
+        linear=linear_transfer(*files),
+    )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """From opening the 21,918-node graph's file to its scores, beside the winner's architecture."""
 
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ SMALL_GRAPH = TPUGRAPHS / "alexnet/npz/layout/xla/random/valid/alexnet.npz"
 
 def main(folder):
     trained, cache = folder / "run", folder / "cache"
+    os.environ["RUNKIT_CACHE"] = str(cache)  # Python calls find what the commands compiled.
     flags = "--collection", "layout:xla:default", "--data", TPUGRAPHS / "official", "--steps", 100
     run("tpu_perf.train", *flags, "--out", trained, cache=cache)
 

@@ -30,7 +30,9 @@ def kaggle(
         if not recipe.is_file():
             raise UserError(f"{recipe}: no such recipe; give the project's configs/ as --recipes")
         if data is None or all(find_files(data, collection, ["train", "valid"], required=False)):
-            plans[collection] = load_recipe(TrainSettings, recipe)
+            plans[collection] = replace(
+                load_recipe(TrainSettings, recipe), collection=(collection,)
+            )
         else:
             say(f"not training {collection}: {data} lacks its train or valid split")
     if not plans:

@@ -62,8 +62,11 @@ def submit(
     if not rankings:
         raise UserError(f"{data}: has no test files for the collections that these runs trained on")
 
-    write_submission(out, {key: rankings[key] for key in expected if key in rankings} | rankings)
-    missing_ids = [key for key in dict.fromkeys(expected + unscored) if key not in rankings]
+    write_submission(out, rankings)
+    written = {key.lower() for key in rankings}
+    missing_ids = list(
+        {key.lower(): key for key in expected + unscored if key.lower() not in written}.values()
+    )
     _say_what_is_missing(missing, missing_ids)
     return {
         "out": str(out),

@@ -14,12 +14,11 @@ from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph, LayoutOptions
 from tpu_perf.distinct import distinct
 from tpu_perf.model.context import Context, number_context
-from tpu_perf.model.features import Features, join, signed_log
+from tpu_perf.model.features import Features, join, signed_log, transfer_seconds
 from tpu_perf.model.layout_features import (
     link_features,
     op_seconds,
     option_features,
-    transfer_seconds,
 )
 from tpu_perf.model.links import NO_TENSOR, Links, find_links, port_tensors
 from tpu_perf.model.states import Neighbours, expand

@@ -8,10 +8,16 @@ from tpu_perf.data.graph import Graph
 
 Features = Float[np.ndarray, "rows features"]
 
+# Roughly one TPU v3 core. The networks learn a factor on the times that these give.
+BYTES_PER_SECOND = 600e9
+FLOPS_PER_SECOND = 60e12
+LAUNCH_SECONDS = 1e-7
+
+_FLAGS_AND_AXES = np.r_[
+    : schema.ELEMENT_TYPE.stop, schema.AXES_ATTRIBUTE, schema.CONV_AXES, schema.LAYOUT
+]
 _COLUMN_SCALES = np.full(schema.NODE_FEATURES, 1 / 8, np.float32)
-for _small in (slice(0, schema.ELEMENT_TYPE.stop), schema.AXES_ATTRIBUTE, schema.CONV_AXES):
-    _COLUMN_SCALES[_small] = 0.5
-_COLUMN_SCALES[schema.LAYOUT] = 0.5
+_COLUMN_SCALES[_FLAGS_AND_AXES] = 1 / 2
 
 
 def join(*columns: np.ndarray) -> Features:
@@ -24,6 +30,10 @@ def signed_log(values: np.ndarray) -> np.ndarray:
 
 def one_hot(values: np.ndarray, classes: int) -> np.ndarray:
     return values[:, None] == np.arange(classes)
+
+
+def transfer_seconds(size: np.ndarray) -> np.ndarray:
+    return LAUNCH_SECONDS + size / BYTES_PER_SECOND
 
 
 def stored_features(graph: Graph, nodes: np.ndarray) -> Features:

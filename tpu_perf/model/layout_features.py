@@ -7,22 +7,16 @@ from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph
 from tpu_perf.model import links
 from tpu_perf.model.features import (
+    FLOPS_PER_SECOND,
+    LAUNCH_SECONDS,
     Features,
     join,
     minor_sizes,
     one_hot,
     signed_log,
     tensor_features,
+    transfer_seconds,
 )
-
-# Roughly one TPU v3 core. The network learns a factor on the times that these give.
-BYTES_PER_SECOND = 600e9
-FLOPS_PER_SECOND = 60e12
-LAUNCH_SECONDS = 1e-7
-
-
-def transfer_seconds(size: np.ndarray) -> np.ndarray:
-    return LAUNCH_SECONDS + size / BYTES_PER_SECOND
 
 
 def op_seconds(graph: Graph, tensors: Int[np.ndarray, "rows 3"]) -> Float[np.ndarray, "rows 2"]:

@@ -11,9 +11,8 @@ from jaxtyping import Array, Float, Int
 from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph
 from tpu_perf.model.context import Context, ContextEncoder, number_context
-from tpu_perf.model.features import Features, join, signed_log
+from tpu_perf.model.features import Features, join, signed_log, transfer_seconds
 from tpu_perf.model.layers import Head, Hidden, normalise
-from tpu_perf.model.layout_features import transfer_seconds
 from tpu_perf.settings import ModelSettings
 
 MAX_CONFIGS = 1 << 15

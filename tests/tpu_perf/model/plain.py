@@ -6,7 +6,7 @@ import jraph
 import numpy as np
 
 from tpu_perf.model import layout_features
-from tpu_perf.model.features import join, node_features, signed_log
+from tpu_perf.model.features import join, node_features, signed_log, transfer_seconds
 from tpu_perf.model.layers import normalise
 from tpu_perf.model.links import NO_TENSOR, find_links, port_tensors
 
@@ -75,7 +75,7 @@ def plain_inputs(graph, settings, neighbours, choices):
         others, anchors = np.ones((len(fixed), 1)), np.column_stack([fixed] * 3)
     seconds = np.r_[
         layout_features.op_seconds(graph, tensors).max(axis=1),
-        layout_features.transfer_seconds(graph.bytes[anchors[:, 2]]),
+        transfer_seconds(graph.bytes[anchors[:, 2]]),
     ]
     return jax.scipy.linalg.block_diag(ops, others), np.r_[tensors, anchors], seconds
 
