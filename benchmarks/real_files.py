@@ -51,7 +51,9 @@ def split_source(folder):
 
 
 def our_transfer(folder, *flags):
-    train(folder, "transfer", "layout:xla:default", folder / "unet", "--steps", 500, *flags)
+    """3,000 steps take the source's held-out rows to their plateau."""
+    flags += "--steps", 3000, "--graphs-per-step", 1
+    train(folder, "transfer", "layout:xla:default", folder / "unet", *flags)
     flags = "--run", folder / "transfer", "--data", TPUGRAPHS / "official"
     tau = run("tpu_perf.evaluate", *flags, cache=folder / "cache").result["kendall_tau"]
     shutil.rmtree(folder / "transfer")
