@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-TPUGRAPHS = Path(os.environ.get("REAL_DATA", "../shared/data")) / "tpugraphs"
+REAL_DATA = Path(os.environ.get("REAL_DATA", "../shared/data"))
+TPUGRAPHS = REAL_DATA / "tpugraphs"
 LARGE_GRAPH = (
     TPUGRAPHS / "official/npz/layout/nlp/default/test/3a0c5517a87df8d82fd637b83298a3ba.npz"
 )
@@ -20,15 +21,15 @@ class Finished(NamedTuple):
     peak_gigabytes: float
 
 
-def start(module, *arguments, cache):
-    command = [sys.executable, "-m", module, *map(str, arguments), "--json"]
+def start(module, *arguments, cache, python=sys.executable):
+    command = [python, "-m", module, *map(str, arguments), "--json"]
     environment = os.environ | {"RUNKIT_CACHE": str(cache)}
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 
 
-def run(module, *arguments, cache):
+def run(module, *arguments, cache, python=sys.executable):
     began = time.perf_counter()
-    process = start(module, *arguments, cache=cache)
+    process = start(module, *arguments, cache=cache, python=python)
     output = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -39,11 +39,14 @@ Result = dict[str, Any]
 
 
 def run_command(
-    kind: type[O], action: Callable[[O], Result], describe: Callable[[Result], str]
+    kind: type[O], action: Callable[[O], Result], describe: Callable[[Result], str], words: int = 0
 ) -> None:
-    """Parse the flags, act, and print the result. A user's mistake exits 2 with one line."""
+    """Parse the flags, act, and print the result. A user's mistake exits 2 with one line.
+
+    The first `words` arguments are the name of a subcommand.
+    """
     try:
-        options = _parse_flags(kind)
+        options = _parse_flags(kind, words)
         result = action(options)
     except (UserError, OSError) as error:
         say("error: " + " ".join(str(error).split()))
@@ -54,14 +57,16 @@ def run_command(
     print(json.dumps(result, allow_nan=False) if options.json else describe(result))
 
 
-def _parse_flags(kind: type[O]) -> O:
+def _parse_flags(kind: type[O], words: int) -> O:
+    module = sys.modules["__main__"].__spec__.name.removesuffix(".__main__")  # type: ignore[union-attr]
     default = _recipe(kind) if issubclass(kind, RecipeOptions) else None
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             return tyro.cli(
                 kind,
-                prog=f"python -m {sys.modules['__main__'].__spec__.name}",  # type: ignore[union-attr]
+                prog=" ".join(["python -m", module, *sys.argv[1 : 1 + words]]),
+                args=sys.argv[1 + words :],
                 default=tyro.MISSING_NONPROP if default is None else default,
                 config=(tyro.conf.OmitArgPrefixes,),
             )

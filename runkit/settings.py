@@ -1,6 +1,8 @@
 """Settings are frozen dataclasses. This module checks them and reads them from TOML recipes."""
 
+import functools
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -12,6 +14,7 @@ from runkit.errors import UserError
 T = TypeVar("T")
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+_adapter: Callable[[type], TypeAdapter] = functools.cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class LoopSettings:
 def parse(kind: type[T], values: dict[str, Any], source: object = "settings") -> T:
     """Build `kind` from plain values. An unknown key or a bad value is the user's error."""
     try:
-        return TypeAdapter(kind).validate_python(values, extra="forbid")
+        return _adapter(kind).validate_python(values, extra="forbid")
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(part for part in problem["loc"] if isinstance(part, str))
@@ -46,7 +49,7 @@ def parse(kind: type[T], values: dict[str, Any], source: object = "settings") ->
 
 def as_plain(settings: Any) -> dict[str, Any]:
     """The JSON form of a settings dataclass; the inverse of `parse`."""
-    return TypeAdapter(type(settings)).dump_python(settings, mode="json", warnings=False)
+    return _adapter(type(settings)).dump_python(settings, mode="json", warnings=False)
 
 
 def checked(settings: T) -> T:

@@ -11,13 +11,22 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 
 
-@pytest.fixture(scope="session")
-def tpugraphs():
-    folder = Path(os.environ.get("REAL_DATA", "../shared/data")).resolve() / "tpugraphs"
+def real_data(name):
+    folder = Path(os.environ.get("REAL_DATA", "../shared/data")).resolve() / name
     if not folder.is_dir():
         stop = pytest.fail if os.environ.get("REQUIRE_REAL_DATA") else pytest.skip
         stop(f"no real data in {folder}; set REAL_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tpugraphs():
+    return real_data("tpugraphs")
+
+
+@pytest.fixture(scope="session")
+def texts():
+    return real_data("text")
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,62 @@
+"""What skipping half the layers saves, with the adapters and controllers paid for.
+
+The controllers are not trained: their biases are set so that every other layer is skipped.
+"""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.common import show, timed
+from benchmarks.lm.inputs import SMALL, passages
+from skipnet.lm.api import LanguageModel, Learned
+from skipnet.lm.engine import Engine
+from skipnet.lm.prompts import Prompt
+
+NEW_TOKENS = 49
+ROUNDS = 5
+
+
+def halved(model):
+    decoder = model.engine.decoder.with_fresh_controllers(bottleneck=16)
+    for layer in [*decoder.layers[1:-1:2], decoder.layers[-2]]:
+        layer.controller.gate_bias[...] = jnp.float32(3)
+    engine = Engine(decoder, model.engine.mesh, model.engine.precision)
+    return replace(model, engine=engine, policy=Learned())
+
+
+def seconds(model, prompts):
+    """Of a prefill with the first token, and of each step after it."""
+
+    def write(new_tokens):
+        return model.generate_many(prompts, max_new_tokens=new_tokens, ignore_end=True)
+
+    return timed(write, 1), timed(write, NEW_TOKENS)
+
+
+def main():
+    for precision, lengths in [("int8", (32, 128)), ("float32", (32,))]:
+        whole = LanguageModel.load(SMALL, precision)
+        models = whole, halved(whole)
+        assert models[1].generate("A check", max_new_tokens=2).skip_ratio == 0.5
+        for length in lengths:
+            for rows in (1, 8, 16):
+                prompts = [Prompt((), tuple(tokens)) for tokens in passages(rows, length)]
+                rounds = [[seconds(model, prompts) for model in models] for _ in range(ROUNDS)]
+                prefill, total = np.min(rounds, axis=0).T
+                step = (total - prefill) / (NEW_TOKENS - 1)
+                show(
+                    "skipping",
+                    precision=precision,
+                    rows=rows,
+                    prompt_tokens=length,
+                    prefill_ms=(1e3 * prefill).round(1).tolist(),
+                    prefill_speed_up=prefill[0] / prefill[1],
+                    step_ms=(1e3 * step).round(2).tolist(),
+                    decoding_speed_up=step[0] / step[1],
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The same network with less compute."""

@@ -1,0 +1,27 @@
+"""python -m skipnet SYSTEM COMMAND"""
+
+import importlib
+import sys
+
+from runkit.command import run_command
+from runkit.console import say
+
+COMMANDS = {
+    ("lm", "generate"): "write text with a model that can skip layers",
+}
+
+
+def main() -> None:
+    if (words := tuple(sys.argv[1:3])) in COMMANDS:
+        module = importlib.import_module("skipnet.{}.commands.{}".format(*words))
+        run_command(module.Flags, module.main, module.describe, len(words))
+    elif {"-h", "--help"} & set(words):
+        print("usage: python -m skipnet SYSTEM COMMAND [--help]\n")
+        print("\n".join(f"  {' '.join(name):14}{purpose}" for name, purpose in COMMANDS.items()))
+    else:
+        say(f"error: give one of these commands: {', '.join(map(' '.join, COMMANDS))}")
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""A pretrained model's files, from a local folder or the Hugging Face hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from runkit.errors import UserError
+
+_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
+_FILES += ["chat_template.jinja", "model*.safetensors", "model.safetensors.index.json"]
+
+
+def model_folder(name: str | Path) -> Path:
+    """`name` if it is a folder; otherwise a hub model, which is downloaded once."""
+    if (folder := Path(name).expanduser()).is_dir():
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{folder}: has no config.json; give a model's folder or hub name")
+        return folder
+
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(str(name), "config.json")
+        if isinstance(cached, str) and _is_whole(Path(cached).parent):
+            return Path(cached).parent
+        return Path(snapshot_download(str(name), allow_patterns=_FILES))
+    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name}: not a folder, and not found on the Hugging Face hub ({cause}); check the "
+            "name and the connection, and set HF_TOKEN for a gated model"
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one if the model has no such file."""
+    try:
+        value = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise UserError(f"{path}: not JSON ({error}); restore the model's own file") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path}: not a JSON object; restore the model's own file")
+    return value
+
+
+class Tensors:
+    """A checkpoint, sharded or not, read one tensor at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            if not path.is_file():
+                raise UserError(
+                    f"{path}: missing; weights must be safetensors, since a .bin file is a pickle: "
+                    "convert one with transformers' save_pretrained"
+                )
+            with _opened(path) as file:
+                self.files |= dict.fromkeys(file.keys(), path)
+
+    def read(self, name: str) -> np.ndarray:
+        # An open file would keep every page that was read in this process's memory.
+        with _opened(self.files[name]) as file:
+            return file.get_tensor(name)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
+
+
+def _is_whole(folder: Path) -> bool:
+    """Another program may have cached only some of a model's files."""
+    tokenizer = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    return all(path.is_file() for path in [*_weight_files(folder), *tokenizer])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise UserError(f"{path}: damaged ({error}); download it again") from None

@@ -1,0 +1,1 @@
+"""A decoder in which a skipped layer costs nothing."""

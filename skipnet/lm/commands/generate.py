@@ -1,0 +1,87 @@
+"""python -m skipnet lm generate"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import harmonic_mean
+from typing import Any
+
+from tyro.conf import UseAppendAction
+
+from runkit.command import Options, Result
+from runkit.console import say
+from runkit.errors import UserError
+from runkit.files import read_text
+from runkit.settings import as_plain, checked
+from skipnet.lm.commands.model_flags import ModelFlags
+from skipnet.lm.results import Generation, skip_ratio
+from skipnet.lm.settings import DecodeSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Options):
+    """Continue a prompt, greedily by default. One prompt's text appears as it is written."""
+
+    source: ModelFlags
+    decoding: DecodeSettings
+    prompt: UseAppendAction[list[str]] = field(default_factory=list)
+    """Repeat the flag for a batch."""
+    prompt_file: UseAppendAction[list[Path]] = field(default_factory=list)
+    """A file that is one prompt."""
+    system: str | None = None
+    """The system message of a chat."""
+    raw: bool = False
+    """Omit the chat template."""
+    picture: Path | None = None
+    """Draw the layers that each token of the first prompt used, as a .png, .svg or .pdf."""
+
+
+def main(flags: Flags) -> Result:
+    texts: list[Any] = [*flags.prompt, *map(read_text, flags.prompt_file)]
+    if not texts:
+        raise UserError("no prompt; give --prompt TEXT or --prompt-file FILE")
+    if flags.picture and flags.picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UserError(f"{flags.picture}: not a picture's name; end it in .png, .svg or .pdf")
+    if flags.system is not None:
+        if flags.raw:
+            raise UserError("--system needs the chat template; drop it or --raw")
+        system = {"role": "system", "content": flags.system}
+        texts = [[system, {"role": "user", "content": text}] for text in texts]
+    settings = as_plain(checked(flags.decoding))
+    model = flags.source.load()
+
+    if flags.json or len(texts) > 1:
+        generations = model.generate_many(texts, raw=flags.raw, **settings)
+    else:
+        stream = model.stream(texts[0], raw=flags.raw, **settings)
+        for piece in stream:
+            print(piece, end="", flush=True)
+        generations = stream.finish()
+    if flags.picture:
+        from skipnet.lm.picture import draw_layers
+
+        draw_layers(generations[0], model.tokenizer, flags.picture)
+    rows = [_row(generation) for generation in generations]
+    return (rows[0] if len(rows) == 1 else {"generations": rows}) | {
+        "skip_ratio": skip_ratio(generations),
+        "tokens_per_second": harmonic_mean(g.tokens_per_second for g in generations),
+    }
+
+
+def describe(result: Result) -> str:
+    rows = result.get("generations", [])
+    cut = not all(row["finished"] for row in rows or [result])
+    say(
+        f"\n[{result['tokens_per_second']:.0f} tokens/s, {result['skip_ratio']:.0%} of layers "
+        f"skipped{', stopped at --max-new-tokens' * cut}]"
+    )
+    return "\n\n".join(f"[{number}] {row['text']}" for number, row in enumerate(rows, 1))
+
+
+def _row(generation: Generation) -> Result:
+    return {
+        "text": generation.text,
+        "token_ids": generation.token_ids,
+        "finished": generation.finished,
+        "outvoted": generation.outvoted,
+        "skipped_layers": [layers.nonzero()[0].tolist() for layers in generation.skipped],
+    }

@@ -1,0 +1,43 @@
+"""The adapter beside a layer, and the head that decides whether the layer runs."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from skipnet.transformer.block import States
+
+FRESH_LOGIT = -3.0
+"""A fresh controller's odds of skipping are below every threshold that the paper sweeps."""
+
+
+class AdapterParam(nnx.Param):
+    pass
+
+
+class GateParam(nnx.Param):
+    pass
+
+
+class Controller(nnx.Module):
+    """Works on states scaled to unit size, since their size grows a hundredfold with depth."""
+
+    def __init__(self, width: int, bottleneck: int, key: PRNGKeyArray) -> None:
+        self.down = AdapterParam(jax.random.normal(key, (width, bottleneck)) / math.sqrt(width))
+        self.up = AdapterParam(jnp.zeros((bottleneck, width)))
+        self.gate = GateParam(jnp.zeros(width))
+        self.gate_bias = GateParam(jnp.full((), FRESH_LOGIT, jnp.float32))
+
+    def adapt(self, x: States) -> States:
+        """What the adapter adds to the states, whether or not the layer runs."""
+        size = _size(x)[..., None]
+        return (jax.nn.gelu(x @ self.down[...] / size) * size) @ self.up[...]
+
+    def skip_logit(self, x: Float[Array, "... width"]) -> Float[Array, "..."]:
+        return (x * self.gate[...]).sum(-1) / _size(x) + self.gate_bias[...]
+
+
+def _size(x: Array) -> Array:
+    return jnp.sqrt(jnp.square(x).mean(-1) + 1e-12)

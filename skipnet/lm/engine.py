@@ -1,0 +1,146 @@
+"""Runs batches of tokens through a decoder on the devices."""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from runkit.errors import UserError
+from skipnet.lm.beams import beam_search
+from skipnet.lm.decode import Rules, Written, decode, first_token
+from skipnet.lm.decoder import Decoder, Shortlist
+from skipnet.lm.policies import RUN, NoSkipping, Policy, threshold_table
+from skipnet.lm.prefill import Prefilled, last_states, prefill
+from skipnet.lm.prompts import Prompt, PromptBatch, batch_of, bucket
+from skipnet.lm.settings import DecodeSettings
+from skipnet.lm.step import Cache, open_cache
+from skipnet.settings import Precision
+from skipnet.transformer.attention import KeysValues
+from skipnet.transformer.ends import Ends
+from skipnet.transformer.flat import Flat
+from skipnet.transformer.precision import cache_dtype, linear_in
+
+PREFIXES_KEPT = 8
+SMALLEST_CACHE = 128
+_NO_TOKEN = -1
+
+
+class Engine:
+    def __init__(self, decoder: Decoder, mesh: Mesh, precision: Precision = "float32") -> None:
+        self.decoder, self.mesh, self.precision = decoder, mesh, precision
+        self.architecture = decoder.architecture
+        self._whole, self._ends = Flat.of(decoder), Flat.of(decoder.ends)
+        self._layers = [Flat.of(layer) for layer in decoder.layers]
+        self._prefix = functools.lru_cache(PREFIXES_KEPT)(
+            functools.partial(_read_prefix, self._ends, self._layers)
+        )
+
+    def restricted_to(self, tokens: Sequence[int]) -> "Engine":
+        """An engine whose head holds only these tokens."""
+        chosen = jnp.array(sorted(set(tokens)))
+        head = linear_in(self.precision, "head", self.decoder.ends.output.rows(chosen), None)
+        decoder = self.decoder._replace(shortlist=Shortlist(chosen, head))
+        return Engine(decoder, self.mesh, self.precision)
+
+    def read(self, batch: PromptBatch, policy: Policy) -> Prefilled:
+        return self._read(batch, self._thresholds(policy, 1))
+
+    def label_logits(
+        self, batch: PromptBatch, policy: Policy, labels: Sequence[int]
+    ) -> tuple[Float[Array, "rows labels"], Bool[Array, "rows layers"]]:
+        """The next token's logits for `labels` alone, so the output head is never run whole."""
+        read = self.read(batch, policy)
+        states, skipped = _last(read.states, batch.lengths, read.skipped)
+        return _label_logits(self._ends, states, np.array(labels)), skipped
+
+    def log_probabilities(self, states: Float[Array, "tokens width"]) -> Array:
+        return _log_probabilities(self._ends, states)
+
+    def generate(
+        self,
+        batch: PromptBatch,
+        policy: Policy,
+        settings: DecodeSettings,
+        end_tokens: Sequence[int],
+        streams: Sequence[int],
+        tokens_per_yield: int,
+    ) -> Iterator[Written]:
+        """Yields all that is written: after each of the first two tokens, and then as asked."""
+        (rows, width), new = batch.tokens.shape, settings.max_new_tokens
+        slots = bucket(bucket(len(batch.prefix) + 1, 8) + width + new, SMALLEST_CACHE)
+        thresholds = self._thresholds(policy, new)
+        ends = [_NO_TOKEN if settings.ignore_end else token for token in end_tokens]
+        rules = jax.device_put(
+            Rules(
+                np.pad(thresholds, [(0, slots - new), (0, 0)]),
+                np.array(ends, np.int32),
+                new,
+                settings.temperature,
+                settings.top_p,
+                settings.length_penalty,
+                settings.seed,
+                np.resize(np.array(streams, np.int32), rows),
+            )
+        )
+        read = self._read(batch, thresholds[:1])
+        start = *_last(read.states, batch.lengths, read.skipped), batch.lengths > 0, rules
+        if settings.beams > 1:
+            cache = self._cache(batch, read, slots)
+            yield beam_search(self._whole, cache, *start, beams=settings.beams)
+            return
+
+        progress = first_token(self._whole, *start)
+        yield progress.written
+        if new == 1:
+            return
+        cache, until = self._cache(batch, read, slots), 2
+        while np.asarray(progress.live).any():
+            cache, progress = decode(self._whole, cache, progress, rules, until)
+            until += tokens_per_yield
+            yield progress.written
+
+    def _thresholds(self, policy: Policy, passes: int) -> np.ndarray:
+        table = threshold_table(policy, passes, self.architecture.layers)
+        if self.decoder.layers[0].controller is None and ((table >= 0) & (table < RUN)).any():
+            raise UserError("this model has no trained controllers; choose another skip policy")
+        return table
+
+    def _read(self, batch: PromptBatch, thresholds: np.ndarray) -> Prefilled:
+        return prefill(self._ends, self._layers, batch, thresholds, self._prefix(batch.prefix))
+
+    def _cache(self, batch: PromptBatch, read: Prefilled, slots: int) -> Cache:
+        prefix, start = self._prefix(batch.prefix), len(batch.prefix)
+        dtype = cache_dtype(self.precision)
+        return _open_cache(prefix, start, read.own, batch.lengths, slots, dtype, self.mesh)
+
+
+def _read_prefix(
+    ends: Flat[Ends], layers: list[Flat], tokens: tuple[int, ...]
+) -> list[KeysValues] | None:
+    if not tokens:
+        return None
+    dense = threshold_table(NoSkipping(), 1, len(layers))
+    return prefill(ends, layers, batch_of([Prompt((), tokens)]), dense, None).own
+
+
+_open_cache = jax.jit(open_cache, static_argnames=("slots", "dtype", "mesh"))
+
+
+@jax.jit
+def _last(states: Array, lengths: Array, skipped: list[Array]) -> tuple[Array, Array]:
+    return last_states(states, lengths), jnp.stack(skipped, axis=1)
+
+
+@jax.jit
+def _label_logits(flat: Flat[Ends], states: Array, labels: Int[Array, " labels"]) -> Array:
+    ends = flat.tree
+    return jnp.dot(ends.features(states), ends.output.rows(labels).T, precision="highest")
+
+
+@jax.jit
+def _log_probabilities(flat: Flat[Ends], states: Array) -> Array:
+    return jax.nn.log_softmax(flat.tree.logits(states))

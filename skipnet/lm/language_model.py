@@ -1,0 +1,187 @@
+"""A language model as users call it: text in, text out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from runkit.console import progress_bar
+from runkit.devices import keep_compiled_programs
+from runkit.errors import UserError
+from runkit.settings import parse
+from skipnet.hub import model_folder, read_json
+from skipnet.lm import calibration
+from skipnet.lm.decoder import Decoder, Layer
+from skipnet.lm.engine import Engine
+from skipnet.lm.policies import FixedLayers, NoSkipping, Policy, layers_in
+from skipnet.lm.prompts import Prompt, Text, batch_of, batches, check_fits, encode_prompt
+from skipnet.lm.results import Classification, Generation
+from skipnet.lm.settings import DecodeSettings
+from skipnet.lm.writing import Writing
+from skipnet.settings import Precision
+from skipnet.transformer import checkpoint
+from skipnet.transformer.precision import linear_in
+from skipnet.transformer.sharding import model_mesh
+from skipnet.transformer.tokenizer import Tokenizer
+
+TOKENS_PER_WAIT = 256
+"""The device loop returns this often, so that Ctrl-C is heard."""
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """Keyword `settings` are the fields of `DecodeSettings`."""
+
+    engine: Engine
+    tokenizer: Tokenizer
+    end_tokens: tuple[int, ...]
+    policy: Policy = NoSkipping()
+
+    @classmethod
+    def load(
+        cls,
+        name: str | Path,
+        precision: Precision = "float32",
+        devices: Sequence[jax.Device] | None = None,
+    ) -> "LanguageModel":
+        """A hub name or a folder, sharded over `devices` (all of them by default)."""
+        keep_compiled_programs()
+        folder, mesh = model_folder(name), model_mesh(devices)
+        ends, blocks = checkpoint.load(folder, partial(linear_in, precision), mesh)
+        decoder = Decoder(ends, [Layer(block) for block in blocks])
+        return cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
+
+    def using(self, policy: Policy) -> "LanguageModel":
+        """The same weights and compiled programs, under another skip policy."""
+        return replace(self, policy=policy)
+
+    def restricted_to(self, texts: Iterable[str]) -> "LanguageModel":
+        """A model that writes only tokens which occur in `texts`, with a head as much smaller."""
+        tokens = {token for text in texts for token in self.tokenizer.encode(text)}
+        if not tokens:
+            raise UserError("the vocabulary's text is empty; give examples of the answers")
+        return replace(self, engine=self.engine.restricted_to([*tokens, *self.end_tokens]))
+
+    def encode(self, text: Text | Prompt, *, raw: bool = False, instruction: str = "") -> Prompt:
+        """Through the chat template, if the model has one and `raw` is false."""
+        if isinstance(text, Prompt):
+            return text
+        window = self.engine.architecture.window
+        return encode_prompt(self.tokenizer, text, window, raw=raw, instruction=instruction)
+
+    def generate(self, prompt: Text | Prompt, *, raw: bool = False, **settings: Any) -> Generation:
+        return self.generate_many([prompt], raw=raw, **settings)[0]
+
+    def generate_many(
+        self, prompts: Sequence[Text | Prompt], *, raw: bool = False, **settings: Any
+    ) -> list[Generation]:
+        """In the order given, though prompts of similar length are batched together."""
+        encoded, chosen = self._checked(prompts, raw, settings)
+        results: dict[int, Generation] = {}
+        with progress_bar(desc="generating", total=len(encoded)) as bar:
+            for indices, batch in batches(encoded, chosen.batch_size):
+                updates = self.engine.generate(
+                    batch, self.policy, chosen, self.end_tokens, indices, TOKENS_PER_WAIT
+                )
+                writing = Writing(self.tokenizer, self.end_tokens, batch, updates)
+                results.update(zip(indices, writing.finish(), strict=False))
+                bar.update(len(indices))
+        return [results[index] for index in range(len(encoded))]
+
+    def stream(self, prompt: Text | Prompt, *, raw: bool = False, **settings: Any) -> Writing:
+        """Iterate for the text as it is written."""
+        encoded, chosen = self._checked([prompt], raw, settings)
+        batch = batch_of(encoded)
+        updates = self.engine.generate(batch, self.policy, chosen, self.end_tokens, [0], 1)
+        return Writing(self.tokenizer, self.end_tokens, batch, updates)
+
+    def classify(
+        self,
+        prompts: Sequence[Text | Prompt],
+        labels: Sequence[str],
+        *,
+        raw: bool = False,
+        batch_size: int = DecodeSettings.batch_size,
+    ) -> list[Classification]:
+        """The likeliest of `labels` to come next. No answer depends on the other prompts."""
+        encoded, _ = self._checked(prompts, raw, {"max_new_tokens": 1, "batch_size": batch_size})
+        first_tokens = self.label_tokens(labels)
+        queued = [
+            (indices, self.engine.label_logits(batch, self.policy, first_tokens))
+            for indices, batch in batches(encoded, batch_size)
+        ]
+        results = {}
+        for indices, outputs in progress_bar(queued, desc="classifying"):
+            for index, logits, skipped in zip(indices, *jax.device_get(outputs), strict=False):
+                odds = np.exp(logits - logits.max())
+                results[index] = Classification(
+                    labels[odds.argmax()],
+                    skipped[None],
+                    len(encoded[index].rest),
+                    odds / odds.sum(),
+                )
+        return [results[index] for index in range(len(encoded))]
+
+    def label_tokens(self, labels: Sequence[str]) -> list[int]:
+        tokens = [token for label in labels for token in self.tokenizer.encode(label)[:1]]
+        if len(set(tokens)) < max(2, len(labels)):
+            raise UserError(
+                f"labels {list(labels)}: give two or more that start with different tokens"
+            )
+        return tokens
+
+    def perplexity(self, text: str, context: int = 1024) -> float:
+        tokens = self._tokens_of(text)
+        check_fits(Prompt((), (0,) * context), 0, self.engine.architecture.window)
+        return calibration.perplexity(self.engine, tokens, context, self.policy)
+
+    def least_useful_layers(self, text: str, share: float) -> FixedLayers:
+        """A policy that needs no training, chosen on the first 512 tokens of `text`."""
+        architecture = self.engine.architecture
+        used = min(calibration.CALIBRATION_TOKENS, architecture.window)
+        tokens = self._tokens_of(text[: 64 * used])[:used]
+        count = layers_in(share, architecture.layers)
+        return FixedLayers(calibration.least_useful_layers(self.engine, tokens, count))
+
+    def voting_changes(self, prompts: Sequence[Text | Prompt], **settings: Any) -> float:
+        """The share of texts that differ from what their prompts give when decoded alone."""
+        batched = self.generate_many(prompts, **settings)
+        alone = self.generate_many(prompts, **dict(settings, batch_size=1))
+        pairs = zip(batched, alone, strict=True)
+        return float(np.mean([a.outvoted and a.token_ids != b.token_ids for a, b in pairs]))
+
+    def _tokens_of(self, text: str) -> list[int]:
+        if len(tokens := self.tokenizer.encode(text, framed=True)) < 2:
+            raise UserError("the text has fewer than two tokens; give a few paragraphs")
+        return tokens
+
+    def _checked(
+        self, prompts: Sequence[Text | Prompt], raw: bool, settings: dict[str, Any]
+    ) -> tuple[list[Prompt], DecodeSettings]:
+        chosen = parse(DecodeSettings, settings)
+        if chosen.beams > 1 and chosen.temperature > 0:
+            raise UserError("beam search does not sample; give beams or a temperature, not both")
+        if chosen.top_p < 1 and chosen.temperature == 0:
+            raise UserError("top_p applies only to sampling; give a temperature too")
+        if isinstance(prompts, str):
+            raise UserError("prompts is one string; give a list of prompts")
+        encoded = []
+        for index, prompt in enumerate(prompts):
+            try:
+                encoded.append(self.encode(prompt, raw=raw))
+                check_fits(encoded[-1], chosen.max_new_tokens, self.engine.architecture.window)
+            except UserError as error:
+                raise UserError(
+                    f"prompt {index + 1}: {error}" if len(prompts) > 1 else error
+                ) from None
+        return encoded, chosen
+
+
+def end_tokens_of(folder: Path) -> tuple[int, ...]:
+    files = (read_json(folder / f"{name}.json") for name in ("generation_config", "config"))
+    found = next((f["eos_token_id"] for f in files if f.get("eos_token_id") is not None), ())
+    return tuple(np.ravel(found).astype(int).tolist())

@@ -1,0 +1,102 @@
+"""The pass over prompts. Each row decides for itself, and only the rows that run are computed.
+
+The host queues one small program per layer and never waits, so a new prompt length compiles one
+layer and not the whole stack.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from skipnet.lm.decoder import Layer, nothing_below
+from skipnet.lm.prompts import PromptBatch
+from skipnet.transformer.attention import KeysValues, Placement
+from skipnet.transformer.block import States
+from skipnet.transformer.ends import Ends
+from skipnet.transformer.flat import Flat
+
+# Tokens per matrix product: the fewest that run at full speed, so that little is rounded up.
+CHUNK_TOKENS = {"cpu": 128}
+ACCELERATOR_CHUNK_TOKENS = 2048
+
+
+class Prefilled(NamedTuple):
+    states: States
+    own: list[KeysValues]
+    skipped: list[Bool[Array, " rows"]]
+
+
+class _Flow(NamedTuple):
+    """What passes from layer to layer, on the device."""
+
+    x: States
+    below: KeysValues
+    depth: Int[Array, ""]
+
+
+class _Fixed(NamedTuple):
+    placement: Placement
+    lengths: Int[Array, " rows"]
+    thresholds: Float[Array, "#rows layers"]
+
+
+def prefill(
+    ends: Flat[Ends],
+    layers: Sequence[Flat[Layer]],
+    batch: PromptBatch,
+    thresholds: Float[np.ndarray, "#rows layers"],
+    prefix: Sequence[KeysValues] | None,
+) -> Prefilled:
+    """`prefix` holds each layer's keys and values for `batch.prefix`, in one row."""
+    flow, fixed = _embed(ends, batch.tokens, len(batch.prefix), batch.lengths, thresholds)
+    own, skipped = [], []
+    for index, layer in enumerate(layers):
+        flow, skips = _through(layer, flow, fixed, prefix[index] if prefix else None)
+        own.append(flow.below)
+        skipped.append(skips)
+    return Prefilled(flow.x, own, skipped)
+
+
+def last_states(states: States, lengths: Int[Array, " rows"]) -> Float[Array, "rows width"]:
+    return states[jnp.arange(len(states)), lengths - 1]
+
+
+@jax.jit
+def _embed(
+    flat: Flat[Ends], tokens: Array, start: Array, lengths: Array, thresholds: Array
+) -> tuple[_Flow, _Fixed]:
+    ends = flat.tree
+    positions = start + jnp.arange(tokens.shape[1])[None]
+    below = nothing_below(ends.architecture, *tokens.shape)
+    flow = _Flow(ends.embed(tokens, positions), below, jnp.int32(0))
+    return flow, _Fixed(Placement.at(ends.architecture, positions), lengths, thresholds)
+
+
+@jax.jit
+def _through(
+    flat: Flat[Layer], flow: _Flow, fixed: _Fixed, past: KeysValues | None
+) -> tuple[_Flow, Bool[Array, " rows"]]:
+    layer = flat.tree
+    skips = layer.skips(last_states(flow.x, fixed.lengths), fixed.thresholds[:, flow.depth])
+    runs = ~skips & (fixed.lengths > 0)
+    rows, tokens, _ = flow.x.shape
+    budget = CHUNK_TOKENS.get(jax.default_backend(), ACCELERATOR_CHUNK_TOKENS)
+    chunk = min(rows, max(1, budget // tokens))
+    # The last chunk is filled with an index past the end, whose results are dropped.
+    (running,) = jnp.nonzero(runs, size=rows + chunk, fill_value=rows)
+
+    def run_chunk(index: Array, results: tuple[States, KeysValues]) -> tuple[States, KeysValues]:
+        chosen = jax.lax.dynamic_slice_in_dim(running, index * chunk, chunk)
+        # With one row the block would not depend on the index, and XLA would hoist it out.
+        x, _ = jax.lax.optimization_barrier((flow.x[chosen], index))
+        computed = layer.block(x, fixed.placement, past)
+        return jax.tree.map(
+            lambda old, new: old.at[chosen].set(new, mode="drop"), results, computed
+        )
+
+    y, own = jax.lax.fori_loop(0, -(-runs.sum() // chunk), run_chunk, (flow.x, flow.below))
+    return _Flow(layer.adapted(flow.x, y), own, flow.depth + 1), skips

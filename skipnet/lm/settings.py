@@ -1,0 +1,29 @@
+"""What a user can choose about decoding. Importing this does not import JAX."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+Share = Annotated[float, Field(ge=0, le=1)]
+
+MAX_ROWS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeSettings:
+    """How tokens are chosen."""
+
+    max_new_tokens: Annotated[int, Field(ge=1)] = 128
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """0 is greedy; anything higher samples."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only from the likeliest tokens that hold this much probability."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    beams: Annotated[int, Field(ge=1, le=64)] = 1
+    length_penalty: Annotated[float, Field(allow_inf_nan=False)] = 1.0
+    """A beam's log-probability is divided by its length to this power."""
+    ignore_end: bool = False
+    """Go on past the end-of-text token, to exactly --max-new-tokens."""
+    batch_size: Annotated[int, Field(ge=1, le=MAX_ROWS)] = 16
+    """How many prompts decode together, and so vote together on each layer."""

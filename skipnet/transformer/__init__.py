@@ -1,0 +1,1 @@
+"""One transformer for every family, with its precisions, checkpoints and tokenizer."""

@@ -1,0 +1,41 @@
+"""The shape of a transformer, in terms that no family owns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    """Radians per position, for each pair of a head's channels."""
+    gain: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    vocabulary: int
+    window: int
+    """The most tokens that the model can attend to."""
+    layers: int
+    width: int
+    embedding_width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    mlp_width: int
+    activation: str
+    gated: bool = False
+    positions: Literal["learned", "alibi"] | Rotary
+    norm: Literal["layer", "rms"] = "layer"
+    norm_epsilon: float = 1e-5
+    norm_affine: bool = True
+    wiring: Literal["pre_norm", "post_norm", "parallel", "parallel_one_norm"] = "pre_norm"
+    final_norm: bool = True
+    attention_bias: bool
+    mlp_bias: bool
+    tied_head: bool
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a key and a value."""
+        return self.heads // self.kv_heads

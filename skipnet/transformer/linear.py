@@ -1,0 +1,67 @@
+"""Linear layers in float32 and bfloat16, and the matrix product that every precision uses."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, Num
+
+FEW_ROWS = 64
+
+
+def product(
+    x: Num[Array, "... inputs"], weight: Num[Array, "outputs inputs"], result: Any = jnp.float32
+) -> Num[Array, "... outputs"]:
+    """`x @ weight.T`, accumulated in `result`."""
+    # Left to itself, a TPU multiplies float32 in bfloat16.
+    precision = "highest" if weight.dtype == jnp.float32 else None
+
+    def dot(left: Array, right: Array) -> Array:
+        return jax.lax.dot_general(left, right, (([1], [1]), ([], [])), precision, result)
+
+    def weight_first(rows: Array, weight: Array) -> Array:
+        # XLA's CPU kernels repack their right operand on every call, and one row misses them
+        # altogether. The barriers stop XLA from undoing the swap and the padding.
+        padded = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])
+        columns = jax.lax.optimization_barrier(dot(weight, jax.lax.optimization_barrier(padded)))
+        return columns[:, : len(rows)].T
+
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) > FEW_ROWS:
+        y = dot(rows, weight)
+    else:
+        y = jax.lax.platform_dependent(rows, weight, cpu=weight_first, default=dot)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+class Linear(nnx.Module):
+    """Takes and returns float32, however a subclass stores its weight."""
+
+    def __init__(self, bias: Float[Array, " outputs"] | None) -> None:
+        self.bias = None if bias is None else nnx.Param(bias.astype(jnp.float32))
+
+    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        y = self.multiply(x)
+        return y if self.bias is None else y + self.bias[...]
+
+    def multiply(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
+        raise NotImplementedError
+
+    def rows(self, outputs: Int[Array, "..."] | slice) -> Float[Array, "... inputs"]:
+        """Rows of the weight in float32: an embedding, or part of an output head."""
+        raise NotImplementedError
+
+
+class FloatLinear(Linear):
+    def __init__(
+        self, weight: Float[Array, "outputs inputs"], bias: Array | None, dtype: Any = jnp.float32
+    ) -> None:
+        super().__init__(bias)
+        self.weight = nnx.Param(weight.astype(dtype))
+
+    def multiply(self, x: Array) -> Array:
+        return product(x.astype(self.weight.dtype), self.weight[...])
+
+    def rows(self, outputs: Array | slice) -> Array:
+        return self.weight[...][outputs].astype(jnp.float32)

@@ -1,0 +1,181 @@
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from runkit.errors import UserError
+from runkit.stopwatch import Stopwatch
+from skipnet.lm.api import FixedLayers, Learned, NoSkipping, SkipDecode, StaticCut
+from skipnet.lm.engine import Engine
+from skipnet.lm.forced import Rows, forced_pass, stacked
+from skipnet.lm.policies import RUN, SKIP, threshold_table
+from skipnet.lm.prefill import last_states
+from skipnet.lm.prompts import batch_of
+from skipnet.lm.step import step
+from tests.skipnet.tiny import random_prompts
+
+PREFIX = (9, 8, 7)
+LAYERS = 6
+
+
+@dataclass
+class Table:
+    values: np.ndarray
+
+    def thresholds(self, passes, layers):
+        return self.values[:passes]
+
+
+def forced(model, prompt, written, policy):
+    """Logits and skips at the prompt's last token and at each of `written`."""
+    last, length = prompt.length - 1, prompt.length + len(written)
+    positions = np.arange(length)
+    passes = np.maximum(positions - last, 0)
+    rows = Rows(
+        [*prompt.prefix, *prompt.rest, *written],
+        positions,
+        positions >= len(prompt.prefix),
+        passes + last,
+    )
+    thresholds = threshold_table(policy, len(written) + 1, LAYERS)[passes].T[:, None]
+    decoder = model.engine.decoder
+    trace = jax.jit(forced_pass)(
+        decoder.ends, stacked(decoder.layers), Rows(*(np.int32([x]) for x in rows)), thresholds
+    )
+    return decoder.logits(trace.states[0, last:]), trace.skipped[:, 0, last:].T
+
+
+def cached(model, prompt, written, policy):
+    engine, batch = model.engine, batch_of([prompt])
+    read = engine.read(batch, policy)
+    states, cache = [last_states(read.states, batch.lengths)], engine._cache(batch, read, 32)
+    for token, thresholds in zip(written, threshold_table(policy, 9, LAYERS)[1:], strict=True):
+        out = jax.jit(step)(
+            engine.decoder, np.array([[token]]), cache, thresholds, np.array([True])
+        )
+        states.append(out.states[:, 0])
+        cache = out.cache
+    return engine.decoder.logits(np.concatenate(states))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_forced_pass_gives_the_logits_of_cached_decoding(controlled, seed):
+    rng = np.random.default_rng(seed)
+    # Forced skips, forced runs and the controllers' own decisions, mixed at random.
+    policy = Table(rng.choice([SKIP, RUN, 0.5], (9, LAYERS)))
+    [prompt] = random_prompts([7], PREFIX * (seed % 2), seed)
+    written = controlled.using(policy).generate(prompt, max_new_tokens=9, ignore_end=True)
+    logits, skipped = forced(controlled, prompt, written.token_ids[:-1], policy)
+
+    assert 0 < skipped.mean() < 4 / LAYERS
+    np.testing.assert_array_equal(written.skipped, skipped)
+    assert written.token_ids == logits.argmax(-1).tolist()
+    np.testing.assert_allclose(
+        cached(controlled, prompt, written.token_ids[:-1], policy), logits, atol=1e-4
+    )
+
+
+def test_a_skipped_layer_shows_the_key_and_value_of_the_layer_below(controlled):
+    own = controlled.engine.read(batch_of(random_prompts([5])), FixedLayers((2, 3))).own
+    for layer in (2, 3):
+        np.testing.assert_array_equal(own[layer], own[1])
+    assert not np.allclose(own[4], own[1])
+
+
+def test_a_static_cut_is_the_model_without_those_layers(tiny, tiny_folder):
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
+    del reference.model.layers[2:5]
+    [prompt] = random_prompts([7])
+    written = tiny.using(StaticCut(0.5)).generate(prompt, max_new_tokens=9, ignore_end=True)
+    logits = reference(torch.tensor([[*prompt.rest, *written.token_ids]]), use_cache=False).logits
+    assert written.token_ids == logits[0, 6:-1].argmax(-1).tolist()
+    assert written.skip_ratio == 0.5
+
+
+def test_fresh_controllers_change_nothing(tiny):
+    fresh = Engine(tiny.engine.decoder.with_fresh_controllers(8), tiny.engine.mesh)
+    batch = batch_of(random_prompts([7], PREFIX))
+    expected = tiny.engine.read(batch, NoSkipping()).states
+    np.testing.assert_allclose(fresh.read(batch, Learned(0.3)).states, expected, atol=1e-5)
+
+
+def test_a_classification_does_not_depend_on_its_batch_mates(controlled):
+    model, prompts = controlled.using(Learned()), random_prompts(range(33, 41), PREFIX)
+    together, alone = (model.classify(prompts, ["a", "b", "c"], batch_size=n) for n in (8, 1))
+    assert len({answer.skipped.tobytes() for answer in together}) > 2
+    for one, other in zip(together, alone, strict=True):
+        np.testing.assert_array_equal(one.skipped, other.skipped)
+        np.testing.assert_allclose(one.probabilities, other.probabilities, atol=1e-5)
+
+    logits, _ = forced(controlled, prompts[0], [], Learned())
+    expected = jax.nn.softmax(logits[0, np.array(model.label_tokens(["a", "b", "c"]))])
+    np.testing.assert_allclose(together[0].probabilities, expected, atol=1e-5)
+
+
+def test_a_majority_of_the_live_rows_decides(controlled):
+    engine, batch = controlled.engine, batch_of(random_prompts([5] * 5))
+    cache = engine._cache(batch, engine.read(batch, NoSkipping()), 32)
+    thresholds = np.float32([RUN, 0.5, RUN, RUN, RUN, RUN])
+
+    def skips(*live):
+        tokens, mask = np.arange(5)[:, None], np.isin(np.arange(5), live)
+        return bool(jax.jit(step)(engine.decoder, tokens, cache, thresholds, mask).skipped[1])
+
+    votes = [skips(row) for row in range(5)]
+    assert 0 < sum(votes) < 5
+    for live in [(0, 1), (1, 2), (0, 1, 2), (1, 3, 4), (0, 2, 3, 4), (0, 1, 2, 3, 4)]:
+        assert skips(*live) == (np.mean([votes[row] for row in live]) > 0.5)
+
+
+def test_voting_is_reported_where_it_changes_the_text(controlled):
+    prompts = random_prompts([5, 6, 7, 8])
+    assert controlled.using(Learned()).voting_changes(prompts, max_new_tokens=9) > 0
+    agreed = controlled.using(StaticCut(0.5)).generate_many(prompts, max_new_tokens=9)
+    assert not any(generation.outvoted for generation in agreed)
+
+
+def test_a_new_policy_or_sampling_setting_compiles_nothing(controlled):
+    [prompt] = random_prompts([7])
+    most = controlled.using(Learned(0.1)).generate(prompt, max_new_tokens=9)
+    with Stopwatch() as watch:
+        least = controlled.using(Learned(0.9)).generate(prompt, max_new_tokens=9)
+        controlled.using(SkipDecode(0.5)).generate(
+            prompt, max_new_tokens=20, temperature=1, top_p=0.5
+        )
+    assert watch.compile_seconds == 0
+    assert least.skip_ratio < most.skip_ratio
+    with Stopwatch() as watch:
+        jax.jit(lambda x: x + 1)(1)
+    assert watch.compile_seconds > 0
+
+
+def test_skipdecode_reads_the_prompt_whole_and_then_skips_from_the_bottom():
+    skipped = threshold_table(SkipDecode(0.5), 4, LAYERS) == SKIP
+    assert [row.nonzero()[0].tolist() for row in skipped] == [[], [1], [1, 2], [1, 2, 3]]
+
+
+def test_calibration_finds_the_layers_that_do_nothing(tiny):
+    decoder = jax.tree.map(lambda x: x, tiny.engine.decoder)
+    for index in (1, 4):
+        block = decoder.layers[index].block
+        block.out.weight[...] *= 0.01
+        block.down.weight[...] *= 0.01
+    model = type(tiny)(Engine(decoder, tiny.engine.mesh), tiny.tokenizer, tiny.end_tokens)
+    assert model.least_useful_layers("Any text at all will do.", 1 / 3) == FixedLayers((1, 4))
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (Learned(), "no trained controllers"),
+        (Learned(2), "not a probability"),
+        (StaticCut(0.9), "first and last always run"),
+        (FixedLayers((5,)), "layer 5 cannot be skipped"),
+    ],
+)
+def test_an_impossible_policy_is_refused(tiny, policy, message):
+    with pytest.raises(UserError, match=message):
+        tiny.using(policy).generate("hello")
