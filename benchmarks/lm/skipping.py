@@ -12,10 +12,10 @@ from benchmarks.common import show, timed
 from benchmarks.lm.inputs import SMALL, passages
 from skipnet.lm.api import LanguageModel, Learned
 from skipnet.lm.engine import Engine
-from skipnet.lm.prompts import Prompt
+from skipnet.lm.prompts import Prompt, batch_of
 
-NEW_TOKENS = 49
-ROUNDS = 5
+NEW_TOKENS = 34
+ROUNDS = 4
 
 
 def halved(model):
@@ -26,13 +26,21 @@ def halved(model):
     return replace(model, engine=engine, policy=Learned())
 
 
-def seconds(model, prompts):
-    """Of a prefill with the first token, and of each step after it."""
+def measure(models, prompts):
+    """Each model's seconds for the prefill and for a step after it, alternating between them."""
+    batch = batch_of(prompts)
 
-    def write(new_tokens):
-        return model.generate_many(prompts, max_new_tokens=new_tokens, ignore_end=True)
+    def prefill(model):
+        return timed(lambda: model.engine.read(batch, model.policy).states.block_until_ready())
 
-    return timed(write, 1), timed(write, NEW_TOKENS)
+    def step(model):
+        written = model.generate_many(prompts, max_new_tokens=NEW_TOKENS, ignore_end=True)
+        return len(prompts) / written[0].tokens_per_second
+
+    return (
+        np.min([list(map(part, models)) for _ in range(rounds)], axis=0)
+        for part, rounds in [(prefill, 2 * ROUNDS), (step, ROUNDS)]
+    )
 
 
 def main():
@@ -43,9 +51,7 @@ def main():
         for length in lengths:
             for rows in (1, 8, 16):
                 prompts = [Prompt((), tuple(tokens)) for tokens in passages(rows, length)]
-                rounds = [[seconds(model, prompts) for model in models] for _ in range(ROUNDS)]
-                prefill, total = np.min(rounds, axis=0).T
-                step = (total - prefill) / (NEW_TOKENS - 1)
+                prefill, step = measure(models, prompts)
                 show(
                     "skipping",
                     precision=precision,

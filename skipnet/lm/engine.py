@@ -14,7 +14,7 @@ from skipnet.lm.beams import beam_search
 from skipnet.lm.decode import Rules, Written, decode, first_token
 from skipnet.lm.decoder import Decoder, Shortlist
 from skipnet.lm.policies import RUN, NoSkipping, Policy, threshold_table
-from skipnet.lm.prefill import Prefilled, last_states, prefill
+from skipnet.lm.prefill import Prefilled, grouped, last_states, prefill
 from skipnet.lm.prompts import Prompt, PromptBatch, batch_of, bucket
 from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.step import Cache, open_cache
@@ -34,9 +34,9 @@ class Engine:
         self.decoder, self.mesh, self.precision = decoder, mesh, precision
         self.architecture = decoder.architecture
         self._whole, self._ends = Flat.of(decoder), Flat.of(decoder.ends)
-        self._layers = [Flat.of(layer) for layer in decoder.layers]
+        self._groups = grouped(decoder.layers)
         self._prefix = functools.lru_cache(PREFIXES_KEPT)(
-            functools.partial(_read_prefix, self._ends, self._layers)
+            functools.partial(_read_prefix, self._ends, self._groups, len(decoder.layers))
         )
 
     def restricted_to(self, tokens: Sequence[int]) -> "Engine":
@@ -74,17 +74,15 @@ class Engine:
         slots = bucket(bucket(len(batch.prefix) + 1, 8) + width + new, SMALLEST_CACHE)
         thresholds = self._thresholds(policy, new)
         ends = [_NO_TOKEN if settings.ignore_end else token for token in end_tokens]
-        rules = jax.device_put(
-            Rules(
-                np.pad(thresholds, [(0, slots - new), (0, 0)]),
-                np.array(ends, np.int32),
-                new,
-                settings.temperature,
-                settings.top_p,
-                settings.length_penalty,
-                settings.seed,
-                np.resize(np.array(streams, np.int32), rows),
-            )
+        rules = Rules(
+            np.pad(thresholds, [(0, slots - new), (0, 0)]),
+            np.array(ends, np.int32),
+            new,
+            settings.temperature,
+            settings.top_p,
+            settings.length_penalty,
+            settings.seed,
+            np.resize(np.array(streams, np.int32), rows),
         )
         read = self._read(batch, thresholds[:1])
         start = *_last(read.states, batch.lengths, read.skipped), batch.lengths > 0, rules
@@ -110,7 +108,7 @@ class Engine:
         return table
 
     def _read(self, batch: PromptBatch, thresholds: np.ndarray) -> Prefilled:
-        return prefill(self._ends, self._layers, batch, thresholds, self._prefix(batch.prefix))
+        return prefill(self._ends, self._groups, batch, thresholds, self._prefix(batch.prefix))
 
     def _cache(self, batch: PromptBatch, read: Prefilled, slots: int) -> Cache:
         prefix, start = self._prefix(batch.prefix), len(batch.prefix)
@@ -119,12 +117,12 @@ class Engine:
 
 
 def _read_prefix(
-    ends: Flat[Ends], layers: list[Flat], tokens: tuple[int, ...]
+    ends: Flat[Ends], groups: list[Flat], layers: int, tokens: tuple[int, ...]
 ) -> list[KeysValues] | None:
     if not tokens:
         return None
-    dense = threshold_table(NoSkipping(), 1, len(layers))
-    return prefill(ends, layers, batch_of([Prompt((), tokens)]), dense, None).own
+    dense = threshold_table(NoSkipping(), 1, layers)
+    return prefill(ends, groups, batch_of([Prompt((), tokens)]), dense, None).own
 
 
 _open_cache = jax.jit(open_cache, static_argnames=("slots", "dtype", "mesh"))

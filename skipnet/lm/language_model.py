@@ -150,7 +150,8 @@ class LanguageModel:
     def voting_changes(self, prompts: Sequence[Text | Prompt], **settings: Any) -> float:
         """The share of texts that differ from what their prompts give when decoded alone."""
         batched = self.generate_many(prompts, **settings)
-        alone = self.generate_many(prompts, **dict(settings, batch_size=1))
+        settings["batch_size"] = 1
+        alone = self.generate_many(prompts, **settings)
         pairs = zip(batched, alone, strict=True)
         return float(np.mean([a.outvoted and a.token_ids != b.token_ids for a, b in pairs]))
 

@@ -1,7 +1,7 @@
 """The pass over prompts. Each row decides for itself, and only the rows that run are computed.
 
-The host queues one small program per layer and never waits, so a new prompt length compiles one
-layer and not the whole stack.
+The host queues one program for each group of layers. A new prompt length then compiles one group
+and not the whole stack, while a program for each layer would spend a fifth of the time starting.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from skipnet.transformer.flat import Flat
 # Tokens per matrix product: the fewest that run at full speed, so that little is rounded up.
 CHUNK_TOKENS = {"cpu": 128}
 ACCELERATOR_CHUNK_TOKENS = 2048
+MOST_LAYERS_IN_GROUP = 8
 
 
 class Prefilled(NamedTuple):
@@ -46,7 +47,7 @@ class _Fixed(NamedTuple):
 
 def prefill(
     ends: Flat[Ends],
-    layers: Sequence[Flat[Layer]],
+    groups: Sequence[Flat[list[Layer]]],
     batch: PromptBatch,
     thresholds: Float[np.ndarray, "#rows layers"],
     prefix: Sequence[KeysValues] | None,
@@ -54,11 +55,19 @@ def prefill(
     """`prefix` holds each layer's keys and values for `batch.prefix`, in one row."""
     flow, fixed = _embed(ends, batch.tokens, len(batch.prefix), batch.lengths, thresholds)
     own, skipped = [], []
-    for index, layer in enumerate(layers):
-        flow, skips = _through(layer, flow, fixed, prefix[index] if prefix else None)
-        own.append(flow.below)
-        skipped.append(skips)
+    for index, group in enumerate(groups):
+        size = len(prefix) // len(groups) if prefix else 0
+        pasts = prefix[index * size : (index + 1) * size] if prefix else None
+        flow, group_own, group_skipped = _through_group(group, flow, fixed, pasts)
+        own += group_own
+        skipped += group_skipped
     return Prefilled(flow.x, own, skipped)
+
+
+def grouped(layers: list[Layer]) -> list[Flat[list[Layer]]]:
+    """Groups of one size, which share a compiled program."""
+    size = max(n for n in range(1, MOST_LAYERS_IN_GROUP + 1) if len(layers) % n == 0)
+    return [Flat.of(layers[start : start + size]) for start in range(0, len(layers), size)]
 
 
 def last_states(states: States, lengths: Int[Array, " rows"]) -> Float[Array, "rows width"]:
@@ -77,10 +86,21 @@ def _embed(
 
 
 @jax.jit
+def _through_group(
+    group: Flat[list[Layer]], flow: _Flow, fixed: _Fixed, pasts: Sequence[KeysValues] | None
+) -> tuple[_Flow, list[KeysValues], list[Array]]:
+    own, skipped = [], []
+    for index, layer in enumerate(group.tree):
+        flow, skips = _through(layer, flow, fixed, pasts[index] if pasts else None)
+        own.append(flow.below)
+        skipped.append(skips)
+    return flow, own, skipped
+
+
+@jax.jit
 def _through(
-    flat: Flat[Layer], flow: _Flow, fixed: _Fixed, past: KeysValues | None
+    layer: Layer, flow: _Flow, fixed: _Fixed, past: KeysValues | None
 ) -> tuple[_Flow, Bool[Array, " rows"]]:
-    layer = flat.tree
     skips = layer.skips(last_states(flow.x, fixed.lengths), fixed.thresholds[:, flow.depth])
     runs = ~skips & (fixed.lengths > 0)
     rows, tokens, _ = flow.x.shape

@@ -8,7 +8,7 @@ _ONE_AS_BITS = 0x3F800000
 
 
 def sample(
-    key: PRNGKeyArray, logits: Float[Array, " vocabulary"], temperature: Array, top_p: Array
+    key: PRNGKeyArray, logits: Float[Array, " vocabulary"], temperature: float, top_p: float
 ) -> Int[Array, ""]:
     probabilities = jax.nn.softmax((logits - logits.max()) / temperature)
     floor = jax.lax.cond(top_p < 1, nucleus_floor, lambda *_: jnp.float32(0), probabilities, top_p)
