@@ -10,6 +10,7 @@ from typing import Any
 from runkit.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
+MAX_TEXT_BYTES = 2 * 10**9
 
 
 def cache_root() -> Path:
@@ -30,6 +31,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def read_text(path: Path) -> str:
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise UserError(
+            f"{path}: is over the limit of {MAX_TEXT_BYTES / 1e9:.0f} GB; give a part of it"
+        )
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeError as error:

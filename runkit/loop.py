@@ -19,7 +19,7 @@ from runkit.errors import UserError
 from runkit.prefetch import prefetch
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import Batch, Loss, Params, data_parallel, device_step, initial_state
+from runkit.step import Batch, Params, Scalar, Step, initial_state, replicated_step
 
 CHECKPOINT_SECONDS = 120
 BATCHES_AHEAD = 8
@@ -31,12 +31,14 @@ class Task:
 
     title: str
     params: Params
-    loss: Loss
+    loss: Callable[..., Scalar]
     batch: Callable[[int], Batch]
     """The batch of a step. It must depend on the step alone: that makes a resumed run exact."""
     validate: Callable[[Params], Record]
     merit: Callable[[Record], float | None]
     """Of validation metrics. The weights with the highest are kept; None ranks last."""
+    make_step: Callable[..., Step] = replicated_step
+    """From the loss, the settings and the mesh to the compiled step."""
 
 
 @dataclass
@@ -58,7 +60,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
     """Train until `settings.steps` or `settings.max_minutes`, from the run's last checkpoint."""
     if settings.steps is None and settings.max_minutes is None:
         raise ValueError("a run needs a limit in steps or in minutes")
-    train_step = data_parallel(device_step(task.loss, settings), mesh)
+    train_step = task.make_step(task.loss, settings, mesh)
     state = jax.device_get(jax.jit(partial(initial_state, settings=settings))(task.params))
     position = Position()
     say(f"training {task.title} on {mesh.size} {mesh.devices.flat[0].device_kind}")

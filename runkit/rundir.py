@@ -102,14 +102,17 @@ class RunDirectory:
         with safe_open(self._weights, "numpy") as file:
             return json.loads(file.metadata()["record"])
 
-    def best_params(self, like: Any) -> Any:
-        """The best weights, in the tree structure of `like`."""
+    def best_arrays(self) -> dict[str, np.ndarray]:
         if not self._weights.exists():
             raise UserError(f"{self.path}: no weights yet; run its train command again to resume")
         try:
-            arrays = safetensors.load_file(self._weights)
+            return safetensors.load_file(self._weights)
         except SafetensorError as error:
             raise UserError(f"{self._weights}: damaged ({error}); restore it") from None
+
+    def best_params(self, like: Any) -> Any:
+        """The best weights, in the tree structure of `like`."""
+        arrays = self.best_arrays()
         expected = {_name(key): leaf.shape for key, leaf in jax.tree.leaves_with_path(like)}
         if expected != {name: array.shape for name, array in arrays.items()}:
             raise UserError(f"{self._weights}: does not fit the model in {MANIFEST}; restore both")

@@ -1,4 +1,4 @@
-"""One optimiser step, as a pure function of one device's share of the batch."""
+"""One optimiser step: data parallel, or accumulated beside frozen, sharded weights."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -41,17 +41,10 @@ def device_step(loss: Loss, settings: LoopSettings) -> Step:
     `loss` is a mean over the batch's leading axis. The step's last argument is the finished
     fraction of the run, so one program serves budgets in steps and in minutes.
     """
-    direction = _direction(settings)
 
     def step(state: TrainState, batch: Batch, progress: Scalar) -> tuple[TrainState, Scalar]:
         value, gradients = jax.lax.pmean(jax.value_and_grad(loss)(state.params, batch), DATA_AXIS)
-        updates, moments = direction.update(gradients, state.moments, state.params)
-        rate = settings.learning_rate * _schedule(progress)
-        params = optax.apply_updates(state.params, optax.tree.scale(-rate, updates))
-        # A young average would mostly remember the random initial weights.
-        decay = jnp.minimum(settings.average_decay, state.step / (state.step + 10))
-        average = optax.incremental_update(params, state.average, 1 - decay)
-        return TrainState(state.step + 1, params, average, moments), value
+        return _updated(state, gradients, progress, settings), value
 
     return step
 
@@ -65,6 +58,46 @@ def data_parallel(step: Step, mesh: Mesh) -> Any:
     )
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
     return jax.jit(sharded, in_shardings=shardings, donate_argnums=0)
+
+
+def replicated_step(loss: Loss, settings: LoopSettings, mesh: Mesh) -> Step:
+    return data_parallel(device_step(loss, settings), mesh)
+
+
+def accumulating_step(loss: Callable[..., Scalar], settings: LoopSettings, mesh: Any) -> Any:
+    """A step that takes frozen weights first, sharded however the caller placed them.
+
+    `loss(params, frozen, part, progress)` is averaged over the batch's leading axis, one part
+    at a time. The next axis is split over the devices.
+    """
+    whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), mesh.axis_names))
+
+    def step(
+        frozen: Any, state: TrainState, batch: Batch, progress: Scalar
+    ) -> tuple[TrainState, Scalar]:
+        def add(total: Any, part: Batch) -> tuple[Any, None]:
+            part = jax.lax.with_sharding_constraint(part, split)
+            found = jax.value_and_grad(loss)(state.params, frozen, part, progress)
+            return optax.tree.add(total, found), None
+
+        total, _ = jax.lax.scan(add, optax.tree.zeros_like((progress, state.params)), batch)
+        value, gradients = optax.tree.scale(1 / len(jax.tree.leaves(batch)[0]), total)
+        state = _updated(state, gradients, progress, settings)
+        return jax.lax.with_sharding_constraint(state, whole), value
+
+    return jax.jit(step, donate_argnums=1)
+
+
+def _updated(
+    state: TrainState, gradients: Params, progress: Scalar, settings: LoopSettings
+) -> TrainState:
+    updates, moments = _direction(settings).update(gradients, state.moments, state.params)
+    rate = settings.learning_rate * _schedule(progress)
+    params = optax.apply_updates(state.params, optax.tree.scale(-rate, updates))
+    # A young average would mostly remember the random initial weights.
+    decay = jnp.minimum(settings.average_decay, state.step / (state.step + 10))
+    average = optax.incremental_update(params, state.average, 1 - decay)
+    return TrainState(state.step + 1, params, average, moments)
 
 
 def _direction(settings: LoopSettings) -> optax.GradientTransformation:

@@ -8,6 +8,9 @@ from runkit.console import say
 
 COMMANDS = {
     ("lm", "generate"): "write text with a model that can skip layers",
+    ("lm", "train"): "teach a model a task, and which layers it can skip",
+    ("lm", "evaluate"): "score and time a run or a model on a task",
+    ("lm", "report"): "set a run beside its baselines, as a page",
 }
 
 

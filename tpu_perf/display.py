@@ -1,20 +1,7 @@
 """Results as text, for commands run without `--json`."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from runkit.command import Result
-
-
-def table(rows: Mapping[str, Mapping[str, Any]]) -> str:
-    columns = list(next(iter(rows.values())))
-    lines = [["", *columns]]
-    lines += [[name, *(_cell(row.get(column)) for column in columns)] for name, row in rows.items()]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-        for name, *cells in lines
-    )
+from runkit.text_table import table
 
 
 def marked(text: str, result: Result) -> str:
@@ -27,9 +14,3 @@ def describe_collections(result: Result) -> str:
 
 def describe_submission(result: Result) -> str:
     return marked(f"wrote {result['rows']} rows to {result['out']}", result)
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4f}"
-    return f"{value:,}" if isinstance(value, int) else str(value or "-")

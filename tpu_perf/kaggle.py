@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runkit.command import Result, run_command
-from tpu_perf.display import describe_submission, table
+from runkit.text_table import table
+from tpu_perf.display import describe_submission
 from tpu_perf.options import SubmissionOptions
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from tyro.conf import Positional, UseAppendAction
 
 from runkit.command import Options, Result, run_command
-from tpu_perf.display import marked, table
+from runkit.text_table import table
+from tpu_perf.display import marked
 
 ROWS_SHOWN = 10
 

@@ -1,11 +1,18 @@
 """skipnet.lm from Python."""
 
+from runkit.settings import load_recipe
+from skipnet.lm.evaluation import evaluate
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.picture import draw_layers
 from skipnet.lm.policies import FixedLayers, Learned, NoSkipping, Policy, SkipDecode, StaticCut
+from skipnet.lm.report.page import write_report
 from skipnet.lm.results import Classification, Generation
+from skipnet.lm.trained import TrainedRun
+from skipnet.lm.training.pipeline import train
+from skipnet.lm.training.settings import ChoiceSettings, TrainSettings
 
 __all__ = [
+    "ChoiceSettings",
     "Classification",
     "FixedLayers",
     "Generation",
@@ -15,5 +22,11 @@ __all__ = [
     "Policy",
     "SkipDecode",
     "StaticCut",
+    "TrainSettings",
+    "TrainedRun",
     "draw_layers",
+    "evaluate",
+    "load_recipe",
+    "train",
+    "write_report",
 ]

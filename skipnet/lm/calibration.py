@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,32 +30,42 @@ def perplexity(engine: Engine, tokens: Sequence[int], context: int, policy: Poli
     return math.exp(total / (len(tokens) - 1))
 
 
-def least_useful_layers(engine: Engine, tokens: Sequence[int], count: int) -> tuple[int, ...]:
-    """Drop, one by one, the layer whose loss moves the predictions least from the whole model's.
+def least_useful_layers(harm: Callable[[list[int]], float], layers: int, count: int) -> list[int]:
+    """Drop, one by one, the layer that adds least to `harm`. Returns them in that order.
 
     Ranking the layers once would drop neighbours that stand in for each other. A layer's harm
     mostly grows as others go, so only the leading candidate is measured again.
     """
-
-    def predictions(layers: Sequence[int]) -> Array:
-        parts = _predictions(engine, tokens, FixedLayers(tuple(layers)))
-        return jnp.concatenate([part for _, part in parts])[: len(tokens)]
-
-    whole, harm = predictions(()), 0.0
     dropped: list[int] = []
     # (added harm, layer, how many layers were dropped when that was measured)
-    candidates = [(-math.inf, layer, -1) for layer in range(1, engine.architecture.layers - 1)]
+    candidates, total = [(-math.inf, layer, -1) for layer in range(1, layers - 1)], 0.0
     with progress_bar(desc="choosing layers", total=count) as bar:
         while len(dropped) < count:
             added, layer, measured_at = heapq.heappop(candidates)
             if measured_at == len(dropped):
                 dropped.append(layer)
-                harm += added
+                total += added
                 bar.update()
             else:
-                added = float(_divergence(whole, predictions([*dropped, layer]))) - harm
-                heapq.heappush(candidates, (added, layer, len(dropped)))
-    return tuple(sorted(dropped))
+                heapq.heappush(candidates, (harm([*dropped, layer]) - total, layer, len(dropped)))
+    return dropped
+
+
+def harm_on_text(engine: Engine, tokens: Sequence[int]) -> Callable[[list[int]], float]:
+    """How far dropping some layers moves the predictions from the whole model's."""
+
+    def predictions(layers: Sequence[int]) -> Array:
+        parts = _predictions(engine, tokens, FixedLayers(tuple(layers)))
+        return jnp.concatenate([part for _, part in parts])[: len(tokens)]
+
+    whole = predictions(())
+    return lambda dropped: float(divergence(whole, predictions(dropped)).mean())
+
+
+@jax.jit
+def divergence(first: Array, second: Array) -> Array:
+    """KL(first, second), of log-probabilities along the last axis."""
+    return (jnp.exp(first) * (first - second)).sum(-1)
 
 
 def _predictions(
@@ -64,8 +74,3 @@ def _predictions(
     states = engine.read(batch_of([Prompt((), tuple(tokens))]), policy).states[0]
     for first in range(0, len(tokens), HEAD_TOKENS):
         yield first, engine.log_probabilities(states[first : first + HEAD_TOKENS])
-
-
-@jax.jit
-def _divergence(whole: Array, other: Array) -> Array:
-    return (jnp.exp(whole) * (whole - other)).sum(-1).mean()

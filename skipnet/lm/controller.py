@@ -11,29 +11,23 @@ from skipnet.transformer.block import States
 
 FRESH_LOGIT = -3.0
 """A fresh controller's odds of skipping are below every threshold that the paper sweeps."""
-
-
-class AdapterParam(nnx.Param):
-    pass
-
-
-class GateParam(nnx.Param):
-    pass
+ADAPTER_GAIN = 0.25
+"""Lets the adapters share LoRA's learning rate, though they write straight into the states."""
 
 
 class Controller(nnx.Module):
     """Works on states scaled to unit size, since their size grows a hundredfold with depth."""
 
     def __init__(self, width: int, bottleneck: int, key: PRNGKeyArray) -> None:
-        self.down = AdapterParam(jax.random.normal(key, (width, bottleneck)) / math.sqrt(width))
-        self.up = AdapterParam(jnp.zeros((bottleneck, width)))
-        self.gate = GateParam(jnp.zeros(width))
-        self.gate_bias = GateParam(jnp.full((), FRESH_LOGIT, jnp.float32))
+        self.down = nnx.Param(jax.random.normal(key, (width, bottleneck)) / math.sqrt(width))
+        self.up = nnx.Param(jnp.zeros((bottleneck, width)))
+        self.gate = nnx.Param(jnp.zeros(width))
+        self.gate_bias = nnx.Param(jnp.full((), FRESH_LOGIT, jnp.float32))
 
     def adapt(self, x: States) -> States:
         """What the adapter adds to the states, whether or not the layer runs."""
         size = _size(x)[..., None]
-        return (jax.nn.gelu(x @ self.down[...] / size) * size) @ self.up[...]
+        return (jax.nn.gelu(x @ self.down[...] / size) * size * ADAPTER_GAIN) @ self.up[...]
 
     def skip_logit(self, x: Float[Array, "... width"]) -> Float[Array, "..."]:
         return (x * self.gate[...]).sum(-1) / _size(x) + self.gate_bias[...]

@@ -13,6 +13,7 @@ from runkit.errors import UserError
 from skipnet.lm.beams import beam_search
 from skipnet.lm.decode import Rules, Written, decode, first_token
 from skipnet.lm.decoder import Decoder, Shortlist
+from skipnet.lm.lossless import DRAFTED_TOKENS, draft_and_verify
 from skipnet.lm.policies import RUN, NoSkipping, Policy, threshold_table
 from skipnet.lm.prefill import Prefilled, grouped, last_states, prefill
 from skipnet.lm.prompts import Prompt, PromptBatch, batch_of, bucket
@@ -68,10 +69,13 @@ class Engine:
         end_tokens: Sequence[int],
         streams: Sequence[int],
         tokens_per_yield: int,
+        verifier: "Engine | None" = None,
     ) -> Iterator[Written]:
         """Yields all that is written: after each of the first two tokens, and then as asked."""
         (rows, width), new = batch.tokens.shape, settings.max_new_tokens
-        slots = bucket(bucket(len(batch.prefix) + 1, 8) + width + new, SMALLEST_CACHE)
+        slots = bucket(
+            bucket(len(batch.prefix) + 1, 8) + width + new + DRAFTED_TOKENS, SMALLEST_CACHE
+        )
         thresholds = self._thresholds(policy, new)
         ends = [_NO_TOKEN if settings.ignore_end else token for token in end_tokens]
         rules = Rules(
@@ -84,20 +88,24 @@ class Engine:
             settings.seed,
             np.resize(np.array(streams, np.int32), rows),
         )
-        read = self._read(batch, thresholds[:1])
+        reader = verifier or self
+        read = verifier.read(batch, NoSkipping()) if verifier else self._read(batch, thresholds[:1])
         start = *_last(read.states, batch.lengths, read.skipped), batch.lengths > 0, rules
         if settings.beams > 1:
             cache = self._cache(batch, read, slots)
             yield beam_search(self._whole, cache, *start, beams=settings.beams)
             return
 
-        progress = first_token(self._whole, *start)
+        progress = first_token(reader._whole, *start)
         yield progress.written
         if new == 1:
             return
-        cache, until = self._cache(batch, read, slots), 2
+        cache, until = reader._cache(batch, read, slots), 2
+        loop = functools.partial(decode, self._whole)
+        if verifier:
+            loop = functools.partial(draft_and_verify, self._whole, verifier._whole)
         while np.asarray(progress.live).any():
-            cache, progress = decode(self._whole, cache, progress, rules, until)
+            cache, progress = loop(cache, progress, rules, until)
             until += tokens_per_yield
             yield progress.written
 

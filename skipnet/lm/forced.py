@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from skipnet.lm.decoder import Layer, nothing_below
-from skipnet.transformer.attention import SHARED, KeysValues, Placement
+from skipnet.lm.policies import RUN
+from skipnet.transformer.attention import SHARED, Placement
 from skipnet.transformer.block import States
 from skipnet.transformer.ends import Ends
 
@@ -23,10 +25,23 @@ class Rows(NamedTuple):
     """Whose decisions a token follows: the prompt's last token's, or a generated token's own."""
 
 
+class Exploration(NamedTuple):
+    """How training departs from the controllers' own probabilities. By default it does not."""
+
+    sharpness: ArrayLike = 1.0
+    """Multiplies the logits."""
+    similar: tuple[ArrayLike, ArrayLike, ArrayLike] | None = None
+    """(cosine, run, boost): after `run` layers that each kept the state within `cosine`, the
+    probability of skipping rises by `boost`."""
+    pathwise: ArrayLike | None = None
+    """The weight of a gradient that flows from the states into the decisions."""
+
+
 class Trace(NamedTuple):
     states: States
     skipped: Bool[Array, "layers rows tokens"]
-    skip_logits: Float[Array, "layers rows tokens"]
+    probabilities: Float[Array, "layers rows tokens"]
+    """From which each token's decision was drawn; 0 where the layer had to run."""
 
 
 def stacked(layers: Sequence[Layer]) -> Layer:
@@ -39,23 +54,45 @@ def forced_pass(
     layers: Layer,
     rows: Rows,
     thresholds: Float[Array, "layers rows tokens"],
+    exploration: Exploration = Exploration(),
     rematerialise: bool = False,
 ) -> Trace:
     """`layers` is `stacked`. Every block runs, and a skipping token drops its result."""
     placement = Placement.at(ends.architecture, rows.positions, rows.segments)
 
-    def through(carry: tuple[States, KeysValues], inputs: tuple[Layer, Array]) -> tuple:
-        (x, below), (layer, threshold) = carry, inputs
-        skipped = jnp.take_along_axis(layer.skips(x, threshold), rows.deciders, axis=1)
-        skipped &= rows.segments != SHARED
-        y, own = layer.block(x, placement, stand_in=(skipped, below))
-        y = layer.adapted(x, jnp.where(skipped[..., None], x, y))
-        return (y, own), (skipped, layer.skip_logit(x))
+    def followed(decisions: Array) -> Array:
+        return jnp.take_along_axis(decisions, rows.deciders, axis=1)
 
-    start = (
-        ends.embed(rows.tokens, rows.positions),
-        nothing_below(ends.architecture, *rows.tokens.shape),
-    )
+    def through(carry: tuple, inputs: tuple[Layer, Array]) -> tuple:
+        (x, below, similar_run), (layer, threshold) = carry, inputs
+        logit = exploration.sharpness * layer.skip_logit(jax.lax.stop_gradient(x))
+        probability = jax.nn.sigmoid(logit)
+        if exploration.similar is not None:
+            _, run, boost = exploration.similar
+            probability = jnp.minimum(probability + boost * (similar_run >= run), 1)
+        free = (rows.segments != SHARED) & (followed(threshold + 0 * logit) < RUN)
+        skipped = followed(probability > threshold) & free
+        probability = followed(probability) * free
+
+        amount = skipped.astype(x.dtype)
+        if exploration.pathwise is not None:
+            # In expectation this averages the loss's slopes at skipping and at running, which
+            # is the true difference between the two if the loss is quadratic between them.
+            other = jax.lax.stop_gradient(jnp.abs(amount - probability))
+            slope = exploration.pathwise * other / 2 * followed(logit)
+            amount += slope - jax.lax.stop_gradient(slope)
+        y, own = layer.block(x, placement, stand_in=(amount, below))
+        y = layer.adapted(x, amount[..., None] * x + (1 - amount[..., None]) * y)
+        if exploration.similar is not None:
+            similar_run = jnp.where(_cosine(x, y) > exploration.similar[0], similar_run + 1, 0)
+        return (y, own, similar_run), (skipped, probability)
+
+    x, shape = ends.embed(rows.tokens, rows.positions), rows.tokens.shape
+    start = x, nothing_below(ends.architecture, *shape), jnp.zeros(shape, int)
     body = jax.checkpoint(through) if rematerialise else through
-    (states, _), (skipped, logits) = jax.lax.scan(body, start, (layers, thresholds))
-    return Trace(states, skipped, logits)
+    (states, _, _), decisions = jax.lax.scan(body, start, (layers, thresholds))
+    return Trace(states, *decisions)
+
+
+def _cosine(a: States, b: States) -> Float[Array, "rows tokens"]:
+    return (a * b).sum(-1) * jax.lax.rsqrt((a * a).sum(-1) * (b * b).sum(-1))

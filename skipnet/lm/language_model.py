@@ -40,6 +40,7 @@ class LanguageModel:
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]
     policy: Policy = NoSkipping()
+    verifier: Engine | None = None
 
     @classmethod
     def load(
@@ -47,17 +48,25 @@ class LanguageModel:
         name: str | Path,
         precision: Precision = "float32",
         devices: Sequence[jax.Device] | None = None,
+        *,
+        make_linear: checkpoint.MakeLinear | None = None,
     ) -> "LanguageModel":
         """A hub name or a folder, sharded over `devices` (all of them by default)."""
         keep_compiled_programs()
         folder, mesh = model_folder(name), model_mesh(devices)
-        ends, blocks = checkpoint.load(folder, partial(linear_in, precision), mesh)
+        ends, blocks = checkpoint.load(folder, make_linear or partial(linear_in, precision), mesh)
         decoder = Decoder(ends, [Layer(block) for block in blocks])
         return cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
 
     def using(self, policy: Policy) -> "LanguageModel":
         """The same weights and compiled programs, under another skip policy."""
         return replace(self, policy=policy)
+
+    def verified_by(self, full: "LanguageModel") -> "LanguageModel":
+        """Lossless mode: this model drafts, and the text is `full`'s with no layer skipped."""
+        if full.engine.architecture != self.engine.architecture:
+            raise UserError("the verifier has another architecture; load both from one model")
+        return replace(self, verifier=full.engine)
 
     def restricted_to(self, texts: Iterable[str]) -> "LanguageModel":
         """A model that writes only tokens which occur in `texts`, with a head as much smaller."""
@@ -85,7 +94,13 @@ class LanguageModel:
         with progress_bar(desc="generating", total=len(encoded)) as bar:
             for indices, batch in batches(encoded, chosen.batch_size):
                 updates = self.engine.generate(
-                    batch, self.policy, chosen, self.end_tokens, indices, TOKENS_PER_WAIT
+                    batch,
+                    self.policy,
+                    chosen,
+                    self.end_tokens,
+                    indices,
+                    TOKENS_PER_WAIT,
+                    self.verifier,
                 )
                 writing = Writing(self.tokenizer, self.end_tokens, batch, updates)
                 results.update(zip(indices, writing.finish(), strict=False))
@@ -96,7 +111,9 @@ class LanguageModel:
         """Iterate for the text as it is written."""
         encoded, chosen = self._checked([prompt], raw, settings)
         batch = batch_of(encoded)
-        updates = self.engine.generate(batch, self.policy, chosen, self.end_tokens, [0], 1)
+        updates = self.engine.generate(
+            batch, self.policy, chosen, self.end_tokens, [0], 1, self.verifier
+        )
         return Writing(self.tokenizer, self.end_tokens, batch, updates)
 
     def classify(
@@ -110,8 +127,12 @@ class LanguageModel:
         """The likeliest of `labels` to come next. No answer depends on the other prompts."""
         encoded, _ = self._checked(prompts, raw, {"max_new_tokens": 1, "batch_size": batch_size})
         first_tokens = self.label_tokens(labels)
+        # One token leaves nothing to draft.
+        engine, policy = (
+            (self.verifier, NoSkipping()) if self.verifier else (self.engine, self.policy)
+        )
         queued = [
-            (indices, self.engine.label_logits(batch, self.policy, first_tokens))
+            (indices, engine.label_logits(batch, policy, first_tokens))
             for indices, batch in batches(encoded, batch_size)
         ]
         results = {}
@@ -145,15 +166,9 @@ class LanguageModel:
         used = min(calibration.CALIBRATION_TOKENS, architecture.window)
         tokens = self._tokens_of(text[: 64 * used])[:used]
         count = layers_in(share, architecture.layers)
-        return FixedLayers(calibration.least_useful_layers(self.engine, tokens, count))
-
-    def voting_changes(self, prompts: Sequence[Text | Prompt], **settings: Any) -> float:
-        """The share of texts that differ from what their prompts give when decoded alone."""
-        batched = self.generate_many(prompts, **settings)
-        settings["batch_size"] = 1
-        alone = self.generate_many(prompts, **settings)
-        pairs = zip(batched, alone, strict=True)
-        return float(np.mean([a.outvoted and a.token_ids != b.token_ids for a, b in pairs]))
+        harm = calibration.harm_on_text(self.engine, tokens)
+        layers = calibration.least_useful_layers(harm, architecture.layers, count)
+        return FixedLayers(tuple(sorted(layers)))
 
     def _tokens_of(self, text: str) -> list[int]:
         if len(tokens := self.tokenizer.encode(text, framed=True)) < 2:
@@ -166,6 +181,8 @@ class LanguageModel:
         chosen = parse(DecodeSettings, settings)
         if chosen.beams > 1 and chosen.temperature > 0:
             raise UserError("beam search does not sample; give beams or a temperature, not both")
+        if self.verifier and (chosen.beams > 1 or chosen.temperature > 0):
+            raise UserError("lossless mode is greedy; drop the beams and the temperature")
         if chosen.top_p < 1 and chosen.temperature == 0:
             raise UserError("top_p applies only to sampling; give a temperature too")
         if isinstance(prompts, str):

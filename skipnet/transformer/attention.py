@@ -51,7 +51,7 @@ def attend(
     """Returns the mixed values, and the tokens' own keys and values for the caller to store.
 
     `projected` holds, for each key head, its queries, its key and its value. `stand_in` is a
-    (rows, tokens) mask, and the keys and values that the masked tokens show instead of their own.
+    (rows, tokens) mask of 0.0 and 1.0, and what the masked tokens show instead of their own.
     """
     rows, tokens, _ = projected.shape
     parts = projected.reshape(rows, tokens, architecture.kv_heads, -1, architecture.head_width)
@@ -61,8 +61,8 @@ def attend(
         queries, keys = rotate(queries, placement.turn), rotate(keys, placement.turn)
     own = KeysValues(keys, values)
     if stand_in is not None:
-        replaced, others = stand_in
-        own = jax.tree.map(lambda a, b: jnp.where(replaced[:, None, :, None], a, b), others, own)
+        share, others = stand_in[0][:, None, :, None], stand_in[1]
+        own = jax.tree.map(lambda other, mine: share * other + (1 - share) * mine, others, own)
 
     # Chunks bound the scores' memory, and skip the half of them that causality hides.
     chunk = max(QUERY_CHUNK, -(-tokens // MAX_CHUNKS))

@@ -90,9 +90,14 @@ class Block(nnx.Module):
         return attended + self._mlp(mlp_norm(attended if wiring == "pre_norm" else x)), own
 
     def _mlp(self, x: States) -> States:
-        activation = ACTIVATIONS[self.architecture.activation]
-        hidden = self.up(x)
-        if not self.architecture.gated:
-            return self.down(activation(hidden))
-        runs = hidden.reshape(*x.shape[:-1], -1, 2, gate_run(self.architecture.mlp_width))
-        return self.down((activation(runs[..., 0, :]) * runs[..., 1, :]).reshape(*x.shape[:-1], -1))
+        return self.down(_activated(self.architecture, self.up(x)))
+
+
+# Recomputing this in the backward pass is cheaper than storing its four intermediates.
+@partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def _activated(architecture: Architecture, hidden: Array) -> Array:
+    activation = ACTIVATIONS[architecture.activation]
+    if not architecture.gated:
+        return activation(hidden)
+    gates, values = jnp.split(hidden.reshape(-1, 2 * gate_run(architecture.mlp_width)), 2, axis=1)
+    return (activation(gates) * values).reshape(*hidden.shape[:-1], -1)

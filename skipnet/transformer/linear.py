@@ -20,18 +20,20 @@ def product(
     def dot(left: Array, right: Array) -> Array:
         return jax.lax.dot_general(left, right, (([1], [1]), ([], [])), precision, result)
 
-    def weight_first(rows: Array, weight: Array) -> Array:
-        # XLA's CPU kernels repack their right operand on every call, and one row misses them
-        # altogether. The barriers stop XLA from undoing the swap and the padding.
-        padded = jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)])
-        columns = jax.lax.optimization_barrier(dot(weight, jax.lax.optimization_barrier(padded)))
-        return columns[:, : len(rows)].T
+    def on_cpu(rows: Array, weight: Array) -> Array:
+        # One row misses XLA's fast kernels. They repack their right operand on every call, so the
+        # weight goes on the left, except in bfloat16. The barriers keep XLA from undoing this.
+        keep = jax.lax.optimization_barrier
+        padded = keep(jnp.pad(rows, [(0, int(len(rows) == 1)), (0, 0)]))
+        if weight.dtype == jnp.bfloat16:
+            return keep(dot(padded, weight))[: len(rows)]
+        return keep(dot(weight, padded))[:, : len(rows)].T
 
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) > FEW_ROWS:
         y = dot(rows, weight)
     else:
-        y = jax.lax.platform_dependent(rows, weight, cpu=weight_first, default=dot)
+        y = jax.lax.platform_dependent(rows, weight, cpu=on_cpu, default=dot)
     return y.reshape(*x.shape[:-1], -1)
 
 

@@ -29,6 +29,31 @@ class LoraLinear(Linear):
         return self.base(x) + product(product(x, self.down[...]), self.up[...])
 
 
+class FrozenLinear(Linear):
+    """Passes gradients back through a transposed copy of its weight, in the same precision."""
+
+    def __init__(self, forward: Linear, transposed: Linear) -> None:
+        super().__init__(None)
+        self.forward, self.transposed = forward, transposed
+
+    def multiply(self, x: Array) -> Array:
+        return _through(x, self.forward, self.transposed)
+
+    def rows(self, outputs: Array | slice) -> Array:
+        return self.forward.rows(outputs)
+
+
+@jax.custom_vjp
+def _through(x: Array, forward: Linear, transposed: Linear) -> Array:
+    return forward(x)
+
+
+_through.defvjp(
+    lambda x, forward, transposed: (forward(x), transposed),
+    lambda transposed, gradient: (transposed(gradient), None, None),
+)
+
+
 def merged(
     base: Linear, down: Float[Array, "rank inputs"], up: Float[Array, "outputs rank"]
 ) -> Float[Array, "outputs inputs"]:

@@ -15,7 +15,7 @@ def linear_in(precision: Precision, name: str, weight: Array, bias: Array | None
     if precision not in get_args(Precision):
         raise UserError(f"unknown precision {precision}; use {', '.join(get_args(Precision))}")
     if precision != "int8":
-        return FloatLinear(weight, bias, jnp.dtype(precision))
+        return FloatLinear(weight, bias, precision)
     return Int8Table(weight) if name in ("embedding", "head") else Int8Linear(weight, bias)
 
 

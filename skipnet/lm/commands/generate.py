@@ -30,7 +30,9 @@ class Flags(Options):
     system: str | None = None
     """The system message of a chat."""
     raw: bool = False
-    """Omit the chat template."""
+    """Omit the chat template, or a run's task template."""
+    task: str | None = None
+    """Whose template to put round the prompt, where a run has several tasks."""
     picture: Path | None = None
     """Draw the layers that each token of the first prompt used, as a .png, .svg or .pdf."""
 
@@ -47,7 +49,11 @@ def main(flags: Flags) -> Result:
         system = {"role": "system", "content": flags.system}
         texts = [[system, {"role": "user", "content": text}] for text in texts]
     settings = as_plain(checked(flags.decoding))
-    model = flags.source.load()
+    model, run = flags.source.load()
+    if run and not flags.raw and flags.system is None:
+        texts = [run.prompt(model, text, flags.task) for text in texts]
+    elif flags.task:
+        raise UserError("--task picks a run's template; give --run, without --raw or --system")
 
     if flags.json or len(texts) > 1:
         generations = model.generate_many(texts, raw=flags.raw, **settings)

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Literal
 from runkit.errors import UserError
 from runkit.files import read_text
 from skipnet.lm import policies
+from skipnet.lm.training.settings import StageName
 from skipnet.settings import Precision
 
 if TYPE_CHECKING:
     from skipnet.lm.language_model import LanguageModel
+    from skipnet.lm.trained import TrainedRun
 
 _NEEDS = {
     "none": set(),
@@ -26,14 +28,20 @@ _NEEDS = {
 class ModelFlags:
     """The model, and how it runs."""
 
-    model: str
+    model: str | None = None
     """A Hugging Face name or a local folder: GPT-2, OPT, Falcon or Llama."""
-    precision: Precision = "float32"
-    """int8 is the fastest."""
-    policy: Literal["none", "learned", "static", "skipdecode", "calibrated", "layers"] = "none"
-    """Which layers to skip."""
+    run: Path | None = None
+    """A trained run, at the setting that it chose. Add --model if its base model has moved."""
+    dense: bool = False
+    """Use the run's dense baseline."""
+    stage: StageName | None = None
+    """Use this stage's model from the run."""
+    precision: Precision | None = None
+    """By default float32, or the run's choice. int8 is the fastest."""
+    policy: Literal["none", "learned", "static", "skipdecode", "calibrated", "layers"] | None = None
+    """Which layers to skip: by default none, or the run's choice."""
     threshold: float | None = None
-    """For learned: skip where the controller's probability is above this."""
+    """Use the run's controllers, and skip where their probability is above this."""
     skip: float | None = None
     """For static, skipdecode and calibrated: the share of layers to skip."""
     calibration: Path | None = None
@@ -42,20 +50,38 @@ class ModelFlags:
     """For layers: the ones to skip, counted from 0."""
     vocabulary: Path | None = None
     """Write only tokens that occur in this text, with a smaller output head."""
+    lossless: bool = False
+    """Only draft with the policy, and let the dense model verify: the text is the dense one's."""
 
-    def load(self) -> "LanguageModel":
-        needed = _NEEDS[self.policy]
-        for flag in sorted(set().union(*_NEEDS.values())):
-            if (getattr(self, flag) is None) == (flag in needed):
-                verb = "needs" if flag in needed else "does not use"
-                raise UserError(f"--policy {self.policy} {verb} --{flag}; see --help")
-
+    def load(self) -> tuple["LanguageModel", "TrainedRun | None"]:
+        self._check()
         from skipnet.lm.language_model import LanguageModel
 
-        model = LanguageModel.load(self.model, self.precision)
+        run = None
+        if self.run:
+            from skipnet.lm.trained import TrainedRun
+
+            run = TrainedRun.open(self.run, self.model)
+            learned: StageName | None = None if self.threshold is None else "joint"
+            model = run.model("dense" if self.dense else self.stage or learned, self.precision)
+        else:
+            model = LanguageModel.load(str(self.model), self.precision or "float32")
+        if self.lossless:
+            model = model.verified_by(run.model("dense", self.precision) if run else model)
         if self.vocabulary:
             model = model.restricted_to(read_text(self.vocabulary).splitlines(keepends=True))
-        return model.using(self._policy(model))
+        return model.using(self._policy(model)), run
+
+    def _check(self) -> None:
+        if not self.run and (self.dense or self.stage or not self.model):
+            raise UserError("give --model NAME or --run RUN; --dense and --stage need a run")
+        if self.dense and self.stage:
+            raise UserError("--dense is --stage dense; give only one")
+        policy = self.policy or ("none" if self.threshold is None else "learned")
+        for flag in sorted(set().union(*_NEEDS.values())):
+            if (getattr(self, flag) is None) == (flag in _NEEDS[policy]):
+                verb = "needs" if flag in _NEEDS[policy] else "does not use"
+                raise UserError(f"--policy {policy} {verb} --{flag}; see --help")
 
     def _policy(self, model: "LanguageModel") -> policies.Policy:
         if self.threshold is not None:
@@ -63,7 +89,7 @@ class ModelFlags:
         if self.layers is not None:
             return policies.FixedLayers(self.layers)
         if self.skip is None:
-            return policies.NoSkipping()
+            return policies.NoSkipping() if self.policy else model.policy
         if self.calibration:
             return model.least_useful_layers(read_text(self.calibration), self.skip)
         return (policies.StaticCut if self.policy == "static" else policies.SkipDecode)(self.skip)

@@ -132,7 +132,13 @@ def test_a_majority_of_the_live_rows_decides(controlled):
 
 def test_voting_is_reported_where_it_changes_the_text(controlled):
     prompts = random_prompts([5, 6, 7, 8])
-    assert controlled.using(Learned()).voting_changes(prompts, max_new_tokens=9) > 0
+    batched, alone = (
+        controlled.using(Learned()).generate_many(prompts, max_new_tokens=9, batch_size=size)
+        for size in (4, 1)
+    )
+    changed = [a for a, b in zip(batched, alone, strict=True) if a.token_ids != b.token_ids]
+    assert changed
+    assert all(generation.outvoted for generation in changed)
     agreed = controlled.using(StaticCut(0.5)).generate_many(prompts, max_new_tokens=9)
     assert not any(generation.outvoted for generation in agreed)
 

@@ -1,0 +1,47 @@
+"""python -m skipnet lm evaluate"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runkit.command import Options, Result
+from runkit.errors import UserError
+from runkit.text_table import table
+from skipnet.lm.commands.model_flags import ModelFlags
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Options):
+    """Score and time a run, or a pretrained model, on a task."""
+
+    source: ModelFlags
+    data: Path
+    """A file, a translation's common stem, or a folder with a dev or validation file."""
+    task: str | None = None
+    """By default the run's."""
+    batch_size: int | None = None
+    """By default the one at which the run chose its setting, or 8."""
+    examples: int | None = None
+    """Use only this many, evenly spaced."""
+    voting: bool = False
+    """Also decode each prompt alone, and report how many texts the batch's votes changed."""
+
+
+def main(flags: Flags) -> Result:
+    if not flags.task and not flags.source.run:
+        raise UserError("give --task, such as sst2 or multi30k")
+    from skipnet.lm.evaluation import evaluate
+
+    model, run = flags.source.load()
+    return evaluate(
+        model,
+        flags.data,
+        flags.task,
+        run,
+        batch_size=flags.batch_size,
+        examples=flags.examples,
+        voting=flags.voting,
+    )
+
+
+def describe(result: Result) -> str:
+    return table({key: {result["task"]: value} for key, value in result.items() if key != "task"})

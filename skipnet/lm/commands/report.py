@@ -1,0 +1,43 @@
+"""python -m skipnet lm report"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runkit.command import Options, Result
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Options):
+    """Measure a run and its baselines, and write the paper's tables and figures as a page."""
+
+    run: Path
+    data: Path
+    """As for evaluate."""
+    task: str | None = None
+    """By default the run's."""
+    model: str | None = None
+    """The run's base model, if it has moved."""
+    batch_sizes: tuple[int, ...] = (1, 8, 16)
+    examples: int | None = None
+    """Use only this many, evenly spaced."""
+    out: Path | None = None
+    """The page, by default RUN/report_TASK.html. Its figures go beside it as JSON."""
+
+
+def main(flags: Flags) -> Result:
+    from skipnet.lm.report.page import write_report
+    from skipnet.lm.trained import TrainedRun
+
+    run = TrainedRun.open(flags.run, flags.model)
+    return write_report(
+        run,
+        flags.data,
+        flags.task,
+        batch_sizes=flags.batch_sizes,
+        examples=flags.examples,
+        out=flags.out,
+    )
+
+
+def describe(result: Result) -> str:
+    return f"wrote {result['page']}"

@@ -1,0 +1,59 @@
+"""python -m skipnet lm train"""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from runkit.command import RecipeOptions, Result
+from runkit.errors import UserError
+from runkit.text_table import table
+from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(ChoiceSettings, TrainSettings, RecipeOptions):
+    """Fine-tune a model, teach it to skip layers, and choose the fastest setting that is as good.
+
+    The same command resumes an interrupted run.
+    """
+
+    data: tuple[Path, ...] = ()
+    """The training file or its folder; one path for all the tasks, or one for each."""
+    out: Path | None = None
+    """The run directory."""
+    instructions: Path | None = None
+    """Instruction data for stage 1, which otherwise uses the task's."""
+    stages: tuple[StageName, ...] = ()
+    """Run only these now, and those that they start from."""
+
+
+def main(flags: Flags) -> Result:
+    if flags.out is None:
+        raise UserError("give --out, the folder for the run")
+    from skipnet.lm.training.pipeline import train
+
+    def part(kind: type) -> Any:
+        return kind(**{field.name: getattr(flags, field.name) for field in fields(kind)})
+
+    return train(
+        part(TrainSettings),
+        flags.data,
+        flags.out,
+        choice=part(ChoiceSettings),
+        stages=flags.stages,
+        instructions=flags.instructions,
+    )
+
+
+def describe(result: Result) -> str:
+    from skipnet.lm.training.choice import name_of
+
+    finished = f"finished stages: {', '.join(result['stages'])}"
+    if "chosen" not in result:
+        return finished
+    rows = {
+        name_of(c): c["scores"] | {"skip_ratio": c["skip_ratio"], "speed_up": c["speed_up"]}
+        for c in result["candidates"]
+    }
+    chosen = name_of(result["chosen"])
+    return f"{finished}\non held-out training data:\n{table(rows)}\nchosen: {chosen}"

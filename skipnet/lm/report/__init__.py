@@ -1,0 +1,1 @@
+"""A run beside its baselines: the measurements, the figures and the page."""

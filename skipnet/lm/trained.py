@@ -1,0 +1,137 @@
+"""A run directory, and the models in it."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from runkit.errors import UserError
+from runkit.files import write_json
+from runkit.rundir import MANIFEST, Record, RunDirectory
+from runkit.settings import parse
+from skipnet.hub import Tensors, model_folder, read_json
+from skipnet.lm.engine import Engine
+from skipnet.lm.language_model import LanguageModel
+from skipnet.lm.policies import Learned
+from skipnet.lm.prompts import Prompt
+from skipnet.lm.tasks.task import Task, task_named
+from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
+from skipnet.lm.training.stages import lineage, policy_of
+from skipnet.lm.training.tunable import Tuned, tuned_linear, with_tuned_controllers
+from skipnet.settings import Precision
+
+SYSTEM = "skipnet.lm"
+THRESHOLDS = (0.8, 0.7, 0.5, 0.4, 0.3)
+"""The paper's sweep."""
+_FINGERPRINTED_TENSORS = 6
+
+
+@dataclass(frozen=True)
+class TrainedRun:
+    directory: RunDirectory
+    base: str
+    """The pretrained model, which the run does not hold."""
+
+    @classmethod
+    def open(cls, path: str | Path, base: str | None = None) -> "TrainedRun":
+        """`base` says where the pretrained model is now, if it has moved."""
+        directory = RunDirectory.open(Path(path), SYSTEM)
+        return cls(directory, base or directory.description["model"])
+
+    @cached_property
+    def settings(self) -> TrainSettings:
+        description = self.directory.description
+        values = description["settings"] | {"model": description["model"]}
+        return parse(TrainSettings, values, self.directory.path / MANIFEST)
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return [parse(Task, task) for task in self.directory.description["tasks"]]
+
+    @property
+    def choice(self) -> ChoiceSettings:
+        return parse(ChoiceSettings, (self.directory.summary() or {}).get("choice", {}))
+
+    def task(self, name: str | None = None) -> Task:
+        """One of the run's own, or any built-in task."""
+        if name is None and len(self.tasks) > 1:
+            names = ", ".join(task.name for task in self.tasks)
+            raise UserError(f"{self.directory.path}: was trained on {names}; choose a --task")
+        own = (task for task in self.tasks if name in (None, task.name))
+        return next(own, None) or task_named(str(name))
+
+    def model(
+        self, stage: StageName | None = None, precision: Precision | None = None
+    ) -> LanguageModel:
+        """A stage's model under the policy that it trained for; by default, the chosen setting."""
+        if stage is None:
+            if (summary := self.directory.summary()) is None:
+                raise UserError(
+                    f"{self.directory.path}: is unfinished; run its train command again"
+                )
+            chosen = summary["chosen"]
+            model = self.model(chosen["stage"], precision)
+            return (
+                model if chosen["threshold"] is None else model.using(Learned(chosen["threshold"]))
+            )
+        return self.load(stage, precision or self.choice.precision, self.choice.shortlist)
+
+    def load(self, stage: StageName, precision: Precision, shortlist: bool) -> LanguageModel:
+        if fingerprint(model_folder(self.base)) != self.directory.description["model_fingerprint"]:
+            raise UserError(
+                f"{self.base}: is not the model that {self.directory.path} was trained from; "
+                "give that as --model"
+            )
+        tuned = self.tuned(stage)
+        make_linear = partial(tuned_linear, tuned, self.settings.tuning, precision)
+        model = LanguageModel.load(self.base, precision, make_linear=make_linear)
+        decoder = with_tuned_controllers(model.engine.decoder, tuned, self.settings.bottleneck)
+        engine = Engine(decoder, model.engine.mesh, precision)
+        if shortlist and stage != "dense":
+            engine = engine.restricted_to(read_json(self._shortlist)["tokens"])
+        return replace(model, engine=engine, policy=policy_of(stage, self.settings))
+
+    def prompt(self, model: LanguageModel, text: str, task: str | None = None) -> Prompt:
+        """`text` inside the task's template."""
+        if not text.strip():
+            raise UserError("the prompt is empty; give some text")
+        chosen, raw = self.task(task), not self.settings.chat
+        return model.encode(chosen.around(text.strip()), raw=raw, instruction=chosen.instruction)
+
+    def stage_path(self, name: StageName) -> Path:
+        return self.directory.path / "stages" / name
+
+    def stage(self, name: StageName) -> RunDirectory:
+        return RunDirectory(self.stage_path(name), {})
+
+    def finished(self, name: StageName) -> Record | None:
+        return self.stage(name).summary()
+
+    def tuned(self, name: StageName | None) -> Tuned:
+        """What the stage and its parents trained."""
+        arrays: Tuned = {}
+        for stage in lineage(self.settings, name):
+            if self.finished(stage) is None:
+                raise UserError(
+                    f"{self.directory.path}: stage {stage} has not finished; "
+                    f"train it with --stages {stage}"
+                )
+            arrays |= self.stage(stage).best_arrays()
+        return arrays
+
+    def save_shortlist(self, tokens: Sequence[int]) -> None:
+        write_json(self._shortlist, {"tokens": tokens})
+
+    @property
+    def _shortlist(self) -> Path:
+        return self.directory.path / "shortlist.json"
+
+
+def fingerprint(folder: Path) -> str:
+    """Of a few tensors: enough to tell one checkpoint from another."""
+    tensors, digest = Tensors(folder), hashlib.sha256()
+    names = sorted(tensors.files)
+    for name in names[:: -max(1, len(names) // _FINGERPRINTED_TENSORS)]:
+        digest.update(tensors.read(name).ravel()[:4096].tobytes())
+    return digest.hexdigest()[:16]

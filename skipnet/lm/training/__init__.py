@@ -1,0 +1,1 @@
+"""Teaching a pretrained decoder a task, and then which layers to skip."""

@@ -1,0 +1,106 @@
+"""Examples packed into rows of one length. A row holds one shared prefix."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from skipnet.lm.forced import Rows
+from skipnet.lm.prompts import Prompt, bucket
+from skipnet.transformer.attention import SHARED
+
+PADDING = -1
+ROW_TOKENS = 256, 1024
+OPEN_ROWS = 8
+
+
+class Encoded(NamedTuple):
+    prompt: Prompt
+    answer: tuple[int, ...]
+    """With the end-of-text token, which is predicted but never read."""
+
+    @property
+    def length(self) -> int:
+        return self.prompt.length + len(self.answer) - 1
+
+
+class Packed(NamedTuple):
+    """The head is a vocabulary wide, so it runs only on the states that predict an answer."""
+
+    rows: Rows
+    predictors: Int[Array, "rows answers"]
+    targets: Int[Array, "rows answers"]
+    counted: Bool[Array, "rows answers"]
+
+
+def row_length(examples: Sequence[Encoded]) -> int:
+    return int(np.clip(bucket(max(example.length for example in examples), 64), *ROW_TOKENS))
+
+
+class Packer:
+    """An endless, seeded sequence of rows that passes over every example in each epoch."""
+
+    def __init__(
+        self, examples: Sequence[Encoded], tokens: int, seed: int, answers: int | None = None
+    ) -> None:
+        self._examples, self.tokens, self._seed = examples, tokens, seed
+        answered = [len(example.answer) for example in examples]
+        usual = tokens * sum(answered) / sum(e.length - len(e.prompt.prefix) for e in examples)
+        self.answers = answers or min(tokens, bucket(max(int(1.15 * usual), *answered), 8))
+        self._epoch = functools.lru_cache(2)(self._pack_epoch)
+        self._plan = self._first_fit()
+        self.rows_per_epoch = len(self._plan)
+
+    def rows(self, start: int, count: int) -> Packed:
+        places = (divmod(index, self.rows_per_epoch) for index in range(start, start + count))
+        rows = [self._row(self._epoch(epoch)[index]) for epoch, index in places]
+        return jax.tree.map(lambda *parts: np.stack(parts), *rows)
+
+    def _pack_epoch(self, epoch: int) -> list[list[Encoded]]:
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._plan))
+        return [self._plan[index] for index in order]
+
+    def _first_fit(self) -> list[list[Encoded]]:
+        by_prefix: dict[tuple[int, ...], list[list[Encoded]]] = defaultdict(list)
+        for example in self._examples:
+            rows = by_prefix[example.prompt.prefix]
+            fitting = (row for row in rows[-OPEN_ROWS:] if self._fits([*row, example]))
+            if (row := next(fitting, None)) is None:
+                rows.append(row := [])
+            row.append(example)
+        return [row for rows in by_prefix.values() for row in rows]
+
+    def _fits(self, row: list[Encoded]) -> bool:
+        tokens = sum(e.length for e in row) - (len(row) - 1) * len(row[0].prompt.prefix)
+        return tokens <= self.tokens and sum(len(e.answer) for e in row) <= self.answers
+
+    def _row(self, examples: list[Encoded]) -> Packed:
+        shared = len(examples[0].prompt.prefix)
+        tokens, segments = list(examples[0].prompt.prefix), [SHARED] * shared
+        positions, deciders = list(range(shared)), list(range(shared))
+        predictors: list[int] = []
+        targets: list[int] = []
+        for segment, (prompt, answer) in enumerate(examples, SHARED + 1):
+            read = [*prompt.rest, *answer[:-1]]
+            last_of_prompt = len(tokens) + len(prompt.rest) - 1
+            deciders += [max(len(tokens) + i, last_of_prompt) for i in range(len(read))]
+            tokens += read
+            positions += range(shared, shared + len(read))
+            segments += [segment] * len(read)
+            predictors += range(last_of_prompt, len(tokens))
+            targets += answer
+
+        def padded(values: list[int], length: int = self.tokens, fill: int = 0) -> Any:
+            return np.array(values + [fill] * (length - len(values)), np.int32)
+
+        rows = Rows(
+            padded(tokens), padded(positions), padded(segments, fill=PADDING), padded(deciders)
+        )
+        counted = padded([1] * len(targets), self.answers) > 0
+        return Packed(
+            rows, padded(predictors, self.answers), padded(targets, self.answers), counted
+        )

@@ -1,0 +1,105 @@
+"""A whole run: the stages in order, and then the choice of a setting."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from runkit.devices import keep_compiled_programs
+from runkit.errors import UserError
+from runkit.rundir import Record, RunDirectory
+from runkit.settings import as_plain, checked
+from skipnet.hub import model_folder
+from skipnet.lm.language_model import end_tokens_of
+from skipnet.lm.policies import layers_in
+from skipnet.lm.trained import SYSTEM, TrainedRun, fingerprint
+from skipnet.lm.training.choice import CANDIDATE_STAGES, fastest_within, measure_candidates
+from skipnet.lm.training.corpus import Corpus, Encoder
+from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
+from skipnet.lm.training.stages import lineage, stages_of
+from skipnet.lm.training.trainer import Trainer
+from skipnet.lm.training.tunable import Tunable, load_tunable
+from skipnet.transformer.checkpoint import family_of
+from skipnet.transformer.sharding import model_mesh
+from skipnet.transformer.tokenizer import Tokenizer
+
+Paths = str | Path | Sequence[str | Path]
+
+
+def train(
+    settings: TrainSettings,
+    data: Paths,
+    out: str | Path,
+    *,
+    choice: ChoiceSettings = ChoiceSettings(),
+    stages: Sequence[StageName] = (),
+    instructions: str | Path | None = None,
+) -> Record:
+    """Run `stages` (by default all) and whatever they start from, skipping what has finished."""
+    keep_compiled_programs()
+    settings, choice = checked(settings), checked(choice)
+    if unknown := set(stages) - stages_of(settings).keys():
+        raise UserError(f"unknown stage {min(unknown)}; use {', '.join(stages_of(settings))}")
+    paths = [Path(path) for path in ([data] if isinstance(data, str | Path) else data)]
+    corpus = Corpus.read(settings, paths, Path(instructions) if instructions else None)
+    folder = model_folder(settings.model)
+    architecture, tokenizer = family_of(folder).architecture, Tokenizer(folder)
+    layers_in(settings.skip, architecture.layers)
+    if not (end_tokens := end_tokens_of(folder)):
+        raise UserError(f"{folder}: config.json has no eos_token_id, so an answer could not end")
+    encoder = Encoder(settings, tokenizer, end_tokens[0], architecture.window)
+
+    @functools.cache
+    def loaded() -> tuple[Trainer, Tunable]:
+        training, mesh = encoder.packer(corpus.training), model_mesh()
+        held_out = encoder.packer(corpus.held_out, training)
+        first = encoder.packer(corpus.instructions, training) if corpus.instructions else training
+        return Trainer(settings, mesh, training, held_out, first), load_tunable(
+            folder, settings, mesh
+        )
+
+    wanted = {name for stage in stages or stages_of(settings) for name in lineage(settings, stage)}
+    with RunDirectory.claim(Path(out), SYSTEM, _description(settings, folder, corpus)) as directory:
+        run = TrainedRun(directory, settings.model)
+        answers = {example.answer for _, examples in corpus.training for example in examples}
+        run.save_shortlist(sorted({*end_tokens}.union(*map(tokenizer.encode, answers))))
+        for name, stage in stages_of(settings).items():
+            if name in wanted and not run.finished(name):
+                trainer, model = loaded()
+                run.stage_path(name).mkdir(parents=True, exist_ok=True)
+                result = trainer.run(name, model.holding(run.tuned(stage.parent)), run.stage(name))
+                run.stage(name).finish(result)
+                del trainer, model
+        loaded.cache_clear()
+        return _choose(run, corpus, choice)
+
+
+def _description(settings: TrainSettings, folder: Path, corpus: Corpus) -> Record:
+    plain = as_plain(settings)
+    name = plain.pop("model")
+    return {
+        "model": str(folder.resolve()) if Path(name).expanduser().is_dir() else name,
+        "model_fingerprint": fingerprint(folder),
+        "data_fingerprint": corpus.fingerprint,
+        "tasks": [as_plain(task) for task, _ in corpus.training],
+        "settings": plain,
+    }
+
+
+def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Record:
+    stages = {name: result for name in stages_of(run.settings) if (result := run.finished(name))}
+    summary: Record = {"run": run.directory.path.name, "stages": stages, "choice": as_plain(choice)}
+    if "dense" not in stages:
+        return summary
+
+    def measured_for(summary: Record) -> tuple:
+        finished = [name for name in CANDIDATE_STAGES if name in summary["stages"]]
+        return finished, summary["choice"] | {"tolerance": None}
+
+    earlier = run.directory.summary()
+    if earlier and measured_for(earlier) == measured_for(summary):
+        summary["candidates"] = earlier["candidates"]
+    else:
+        summary["candidates"] = measure_candidates(run, corpus.held_out, choice)
+    summary["chosen"] = fastest_within(summary["candidates"], choice.tolerance)
+    run.directory.finish(summary)
+    return summary

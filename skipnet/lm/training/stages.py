@@ -1,0 +1,48 @@
+"""The stages of a run: what each starts from, what it trains, and for how long."""
+
+from typing import NamedTuple
+
+from skipnet.lm.policies import Learned, NoSkipping, Policy, StaticCut
+from skipnet.lm.training.settings import StageName, TrainSettings
+from skipnet.lm.training.tunable import Group
+
+
+class Stage(NamedTuple):
+    parent: StageName | None
+    trains: tuple[Group, ...]
+    length: float
+    """As a multiple of the dense stage's."""
+    learning_rate: float
+    cost: float = 1
+    """Of a step, relative to plain fine-tuning."""
+
+
+def stages_of(s: TrainSettings) -> dict[StageName, Stage]:
+    """In the order in which they run. The last three only serve comparisons."""
+    start: StageName | None = "dense" if s.warm_start else None
+    both: tuple[Group, ...] = ("backbone", "adapters")
+    reinforce = Stage("pretrain", ("gates",), s.reinforce_length, s.reinforce_rate, s.samples / 2)
+    joint_cost = s.samples if s.joint_gradient == "reinforce" else 1
+    return {
+        "dense": Stage(None, ("backbone",), 1, s.dense_rate),
+        "calibrate": Stage(start, ("gates",), 0, 0),
+        "adapters": Stage("calibrate", ("adapters",), s.adapters_length, s.adapters_rate),
+        "pretrain": Stage("adapters", both, s.pretrain_length, s.pretrain_rate, 3),
+        "reinforce": reinforce,
+        "joint": Stage("reinforce", (*both, "gates"), s.joint_length, s.joint_rate, joint_cost),
+        "static": Stage(start, ("backbone",), s.joint_length, s.joint_rate),
+        "static_pretrained": Stage("pretrain", both, s.joint_length, s.joint_rate),
+        "reinforce_plain": reinforce,
+    }
+
+
+def lineage(settings: TrainSettings, name: StageName | None) -> list[StageName]:
+    """The stages whose results make up `name`'s model, oldest first."""
+    return [] if name is None else [*lineage(settings, stages_of(settings)[name].parent), name]
+
+
+def policy_of(stage: StageName, settings: TrainSettings) -> Policy:
+    """The policy under which a stage's model is meant to run."""
+    if stage == "dense":
+        return NoSkipping()
+    return StaticCut(settings.skip) if stage.startswith("static") else Learned()
