@@ -14,7 +14,7 @@ demo: .venv/installed-test
 	$(BIN)/python -m tpu_perf.submit --run $(DEMO)/layout $(DEMO)/tile --data $(DEMO)/data --out $(DEMO)/simulated_submission.csv
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

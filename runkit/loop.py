@@ -94,7 +94,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                     log.append(_validate(task, state.average, position, losses.take_mean(), run))
                     run.write_log(log)
                     headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
-                    bar.set_postfix(loss=log[-1]["loss"], **headline, refresh=False)
+                    bar.set_postfix({"loss": log[-1]["loss"]} | headline, refresh=False)
                 elif position.seconds - saved_at < CHECKPOINT_SECONDS:
                     continue
                 losses.wait()

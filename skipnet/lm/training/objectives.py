@@ -55,9 +55,7 @@ class Objectives(NamedTuple):
         real = batch.rows.segments > SHARED
         expected = trace.probabilities.mean(0).mean(where=real)
         ratio = _with_gradient_of(expected, trace.skipped.mean(0).mean(where=real))
-        return Outcome(
-            trace, predicted, losses * batch.counted, losses.mean(where=batch.counted), ratio
-        )
+        return Outcome(trace, predicted, losses * batch.counted, _mean(losses, batch), ratio)
 
     def fixed(self, thresholds: Array, model: Tunable, batch: Packed, *_: Array) -> Array:
         """Fine-tuning under one mask: the dense and static baselines."""
@@ -81,7 +79,7 @@ class Objectives(NamedTuple):
         divergences = (
             divergence(first, second) + divergence(teacher, first) + divergence(teacher, second)
         )
-        return outcome.loss + self.settings.consistency * divergences.mean(where=batch.counted)
+        return outcome.loss + self.settings.consistency * _mean(divergences, batch)
 
     def reinforce(self, model: Tunable, batch: Packed, key: PRNGKeyArray, progress: Array) -> Array:
         """Its value is minus the reward."""
@@ -124,6 +122,11 @@ class Objectives(NamedTuple):
         trace = outcome.trace
         chances = jnp.where(trace.skipped, trace.probabilities, 1 - trace.probabilities)
         return outcome, (excess * jnp.log(chances + 1e-9).sum(0)).sum() / batch.counted.sum()
+
+
+def _mean(values: Float[Array, "rows answers"], batch: Packed) -> Array:
+    """By row first, so that the result does not depend on how rows are spread over devices."""
+    return values.mean(1, where=batch.counted).mean()
 
 
 def _blame(batch: Packed) -> Float[Array, "rows tokens answers"]:

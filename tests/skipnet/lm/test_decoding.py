@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from runkit.errors import UserError
-from skipnet.lm.api import LanguageModel
+from skipnet.lm.api import FixedLayers, LanguageModel, Learned
 from skipnet.lm.prompts import batch_of
 from skipnet.lm.sampling import sample
 from tests.skipnet.tiny import END, random_prompts
@@ -142,3 +142,19 @@ def test_a_text_may_fill_the_window_exactly(tiny):
 def test_bad_input_is_named(tiny, prompt, settings, message):
     with pytest.raises(UserError, match=message):
         tiny.generate(prompt, **settings)
+
+
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_lossless_mode_returns_the_dense_tokens(tiny, controlled, batch_size):
+    full, prompts = replace(tiny, end_tokens=ENDS[::4]), random_prompts([3, 8, 1, 6, 5], (1, 2))
+    settings = {"max_new_tokens": 22, "batch_size": batch_size}
+    expected = [g.token_ids for g in full.generate_many(prompts, **settings)]
+    assert 22 in map(len, expected) and min(map(len, expected)) < 22
+    # A drafter that is always right, one that often is, and one that hardly ever is.
+    for drafter in (
+        full,
+        full.using(FixedLayers((4,))),
+        replace(controlled, end_tokens=ENDS[::4]).using(Learned()),
+    ):
+        written = drafter.verified_by(full).generate_many(prompts, **settings)
+        assert [g.token_ids for g in written] == expected

@@ -1,0 +1,127 @@
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from skipnet.lm.forced import Exploration
+from skipnet.lm.policies import RUN
+from skipnet.lm.prompts import Prompt
+from skipnet.lm.training.objectives import Objectives
+from skipnet.lm.training.packing import Encoded, Packer
+from skipnet.lm.training.settings import TrainSettings
+from skipnet.lm.training.tunable import Tunable, load_tunable
+from tests.skipnet.tiny import random_prompts
+
+LAYERS = 6
+SETTINGS = TrainSettings(train_precision="float32")
+
+
+def examples_of(lengths, prefix=(1, 2, 3)):
+    return [Encoded(p, p.rest[::-1][:3]) for p in random_prompts(lengths, prefix)]
+
+
+def test_an_epoch_holds_each_example_once_and_a_row_one_prefix():
+    examples = examples_of(range(1, 20)) + examples_of(range(1, 9), prefix=(4,))
+    packer = Packer(examples, 48, seed=0)
+    for epoch in (0, 1):
+        packed = packer.rows(epoch * packer.rows_per_epoch, packer.rows_per_epoch)
+        found = [
+            (*tokens[segments == 0], *tokens[segments == segment])
+            for tokens, segments in zip(packed.rows.tokens, packed.rows.segments, strict=True)
+            for segment in range(1, segments.max() + 1)
+        ]
+        assert sorted(found) == sorted(
+            (*e.prompt.prefix, *e.prompt.rest, *e.answer[:-1]) for e in examples
+        )
+    assert packer.rows_per_epoch < len(examples) / 2
+
+
+def test_packed_examples_do_not_see_each_other(controlled):
+    model, examples = Tunable.of(controlled.engine.decoder), examples_of([5, 3, 8])
+
+    @jax.jit
+    def losses(batch):
+        return Objectives(SETTINGS).outcome(model, batch, jnp.full((LAYERS, 1, 1), 0.5)).losses[0]
+
+    together, *alone = (
+        losses(Packer(part, 32, 0, answers=16).rows(0, 1)) for part in [examples, *zip(examples)]
+    )
+    np.testing.assert_allclose(together[:9], np.concatenate([x[:3] for x in alone]), atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [{"train_precision": "int8"}, {"rematerialise": True}])
+def test_cheaper_gradients_point_the_same_way(tiny, tiny_folder, change):
+    def gradient(settings):
+        model, batch = (
+            load_tunable(tiny_folder, settings, tiny.engine.mesh),
+            Packer(examples_of([9, 9]), 32, 0).rows(0, 1),
+        )
+        loss = jax.grad(
+            lambda tuned: Objectives(settings).fixed(
+                jnp.full(LAYERS, RUN), model.holding(tuned), batch
+            )
+        )
+        return np.concatenate([x.ravel() for x in jax.jit(loss)(model.arrays("backbone")).values()])
+
+    found, expected = gradient(replace(SETTINGS, **change)), gradient(SETTINGS)
+    assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
+
+
+def test_the_similarity_boost_is_in_the_probability_that_was_sampled(controlled):
+    model, batch = Tunable.of(controlled.engine.decoder), Packer(examples_of([4]), 16, 0).rows(0, 1)
+    model = model.holding({name: 0 * x for name, x in model.arrays("gates").items()})
+
+    def trace(cosine):
+        exploration = Exploration(similar=(cosine, 2, 0.25))
+        return (
+            Objectives(SETTINGS)
+            .outcome(model, batch, jnp.full((LAYERS, 1, 1), 0.6), exploration)
+            .trace
+        )
+
+    always, never = map(jax.jit(trace), (-1.0, 1.0))
+    assert always.probabilities[:, 0, 4].tolist() == [0, 0.5, 0.75, 0.75, 0.75, 0]
+    assert always.skipped[:, 0, 4].tolist() == [False, False, True, True, True, False]
+    assert never.probabilities[:, 0, 4].tolist() == [0, 0.5, 0.5, 0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize("stage", ["reinforce", "joint"])
+def test_the_controllers_find_the_best_policy_of_a_toy_problem(tiny, stage):
+    """Each of two inputs has an answer that only some masks give. Trying all 16 finds the best."""
+    settings = replace(SETTINGS, layer_cost=0.02, samples=8, similarity_boost=0)
+    decoder = jax.tree.map(lambda x: x, tiny.engine.decoder).with_fresh_controllers(4)
+    # Weak layers keep the loss near to quadratic in the mask, and free of local optima.
+    for layer in decoder.layers[1:-1]:
+        layer.block.out.weight[...] *= 0.3
+        layer.block.down.weight[...] *= 0.3
+    model, objectives = Tunable.of(decoder), Objectives(settings)
+    batch = Packer([Encoded(Prompt((), (token,)), (7,)) for token in (40, 90)], 2, 0).rows(0, 1)
+    outcome = jax.jit(objectives.outcome)
+
+    masks = np.pad((np.arange(16)[:, None] >> np.arange(4)) & 1, [(0, 0), (1, 1)])
+    losses = np.array(
+        [outcome(model, batch, 1.0 - 2 * mask[:, None, None]).losses[0, :2] for mask in masks]
+    )
+    costs = losses + settings.layer_cost * (1 - masks).sum(1, keepdims=True)
+    best = masks[costs.argmin(0)]
+    assert (best[0] != best[1]).any()
+
+    optimiser = optax.adam(0.01)
+
+    def update(carry, key):
+        gates, moments = carry
+        gradient = jax.grad(
+            lambda gates: getattr(objectives, stage)(model.holding(gates), batch, key, 0.0)
+        )
+        change, moments = optimiser.update(gradient(gates), moments)
+        return (optax.apply_updates(gates, change), moments), None
+
+    gates = {name: 0 * x for name, x in model.arrays("gates").items()}
+    (gates, _), _ = jax.lax.scan(
+        update, (gates, optimiser.init(gates)), jax.random.split(jax.random.key(0), 400)
+    )
+    found = outcome(model.holding(gates), batch, jnp.full((LAYERS, 1, 1), 0.5)).trace.skipped
+    np.testing.assert_array_equal(found[:, 0].T, best)

@@ -1,0 +1,152 @@
+import json
+import shutil
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from runkit.errors import UserError
+from skipnet.lm.api import ChoiceSettings, TrainedRun, evaluate, write_report
+from skipnet.lm.policies import threshold_table
+from skipnet.lm.prompts import batch_of
+from skipnet.lm.report.page import render
+from skipnet.lm.training.choice import fastest_within
+from skipnet.lm.training.objectives import Objectives
+from skipnet.lm.training.packing import Encoded, Packer
+from skipnet.lm.training.stages import stages_of
+from skipnet.lm.training.tunable import load_tunable
+from tests.helpers import command
+from tests.skipnet.lm.training.toy import TOY, train_toy
+from tests.skipnet.tiny import random_prompts, save_tiny
+
+pytestmark = pytest.mark.xdist_group("toy run")
+LORA = {f"block.{role}.{part}" for role in ("qkv", "out", "up", "down") for part in ("up", "down")}
+ADAPTERS, GATES = {"controller.up", "controller.down"}, {"controller.gate", "controller.gate_bias"}
+
+
+def test_each_stage_changes_only_its_own_parameters(toy_run, tiny, tiny_folder):
+    fresh = load_tunable(tiny_folder, toy_run.settings, tiny.engine.mesh).arrays(
+        "backbone", "adapters", "gates"
+    )
+    changed = {}
+    for name, stage in stages_of(toy_run.settings).items():
+        before, after = fresh | toy_run.tuned(stage.parent), fresh | toy_run.tuned(name)
+        changed[name] = {key for key in after if not np.array_equal(before[key], after[key])}
+    assert changed == {
+        "dense": LORA,
+        "calibrate": {"controller.gate_bias"},
+        "adapters": ADAPTERS,
+        "pretrain": LORA | ADAPTERS,
+        "reinforce": GATES,
+        "joint": LORA | ADAPTERS | GATES,
+        "static": LORA,
+        "static_pretrained": LORA | ADAPTERS,
+        "reinforce_plain": GATES,
+    }
+
+
+def test_the_task_is_learnt_at_the_skip_ratio_asked_for(toy_run, toy_data):
+    dense, learned = (evaluate(toy_run.model(s), toy_data, run=toy_run) for s in ("dense", "joint"))
+    assert min(dense["score"], learned["score"]) > 90 > 60 > dense["majority_score"]
+    assert (dense["skip_ratio"], learned["skip_ratio"]) == (0, pytest.approx(TOY.skip, abs=0.1))
+
+
+def loss_when_training_and_after_loading(run, stage, mesh, folder):
+    [prompt] = random_prompts([6], (1, 2))
+    model = run.load(stage, "float32", shortlist=False)
+    states = model.engine.read(batch_of([prompt]), model.policy).states[0]
+    settings = replace(run.settings, train_precision="float32")
+    tunable = load_tunable(folder, settings, mesh).holding(run.tuned(stage))
+    thresholds = jnp.array(threshold_table(model.policy, 1, 6).T[..., None])
+    outcome = Objectives(settings).outcome(
+        tunable, Packer([Encoded(prompt, (9,))], 8, 0).rows(0, 1), thresholds
+    )
+    return float(outcome.loss), -float(model.engine.log_probabilities(states)[5, 9])
+
+
+def test_the_loaded_model_is_the_one_that_trained(toy_run, tiny, tiny_folder):
+    training, loaded = loss_when_training_and_after_loading(
+        toy_run, "joint", tiny.engine.mesh, tiny_folder
+    )
+    assert loaded == pytest.approx(training, abs=1e-3)
+
+
+@pytest.mark.parametrize("tuning", ["qlora", "full"])
+def test_other_tunings_learn_and_reload(tuning, tiny, tiny_folder, toy_data, tmp_path):
+    settings = replace(TOY, tuning=tuning, epochs=1, rematerialise=True, dense_rate=3e-3)
+    run = train_toy(settings, tiny_folder, toy_data, tmp_path, stages=["dense"])
+    first, *_, last = run.stage("dense").read_log()
+    assert last["validation"]["loss"] < 0.8 * first["validation"]["loss"]
+    training, loaded = loss_when_training_and_after_loading(
+        run, "dense", tiny.engine.mesh, tiny_folder
+    )
+    assert loaded == pytest.approx(training, abs=1e-3)
+
+
+def test_a_moved_run_resumes_at_its_unfinished_stage(toy_run, tiny_folder, toy_data, tmp_path):
+    moved = shutil.copytree(toy_run.directory.path, tmp_path / "moved")
+    shutil.rmtree(moved / "stages/joint")
+    kept = (moved / "stages/dense/best.safetensors").stat().st_mtime_ns
+    with pytest.raises(UserError, match="--stages joint"):
+        TrainedRun.open(moved).model("joint")
+    again = train_toy(
+        TOY, tiny_folder, toy_data, moved, choice=ChoiceSettings(precision="float32", tolerance=1)
+    )
+    for name, array in toy_run.tuned("joint").items():
+        np.testing.assert_array_equal(again.tuned("joint")[name], array)
+    assert (moved / "stages/dense/best.safetensors").stat().st_mtime_ns == kept
+    with pytest.raises(UserError, match="rank was 8, now 2"):
+        train_toy(replace(TOY, rank=2), tiny_folder, toy_data, moved)
+
+
+def test_another_base_model_is_refused(toy_run, tmp_path):
+    save_tiny("llama", tmp_path)
+    with pytest.raises(UserError, match="is not the model"):
+        TrainedRun.open(toy_run.directory.path, str(tmp_path)).model()
+
+
+def test_the_choice_is_the_fastest_that_keeps_every_task():
+    scores = [(90, 50), (89.2, 49.6), (95, 40), (80, 50)]
+    candidates = [
+        {"scores": dict(enumerate(pair)), "seconds": 9 - n} for n, pair in enumerate(scores)
+    ]
+    assert [fastest_within(candidates, t)["seconds"] for t in (0, 0.01, 0.15)] == [9, 8, 6]
+
+
+def test_the_commands_use_the_chosen_setting(toy_run, toy_data):
+    expected, run = evaluate(toy_run.model(), toy_data, run=toy_run), toy_run.directory.path
+    result = json.loads(
+        command("skipnet", "lm", "evaluate", "--run", run, "--data", toy_data, "--json").stdout
+    )
+    assert (result["score"], result["skip_ratio"]) == (expected["score"], expected["skip_ratio"])
+    done = command(
+        "skipnet",
+        "lm",
+        "generate",
+        "--run",
+        run,
+        "--prompt",
+        "abbcd",
+        "--lossless",
+        "--threshold",
+        0.5,
+    )
+    assert done.stdout.strip() == "yes"
+
+
+def test_the_report_has_every_baseline_and_keeps_names_as_text(toy_run, toy_data, tmp_path):
+    report = write_report(
+        toy_run, toy_data, batch_sizes=[1, 8], examples=24, out=tmp_path / "r.html"
+    )
+    assert [row["name"] for row in report["equal_speed"]] == [
+        "dense",
+        "static",
+        "static_pretrained",
+    ]
+    assert [row["batch_size"] for row in report["over_thresholds"]] == [1, 8]
+    shuffled = next(iter(report["paired"].values()))
+    assert shuffled["other"]["skip_ratio"] == pytest.approx(shuffled["learned"]["skip_ratio"])
+    assert all(report["reinforce"].values())
+    assert json.loads((tmp_path / "r.json").read_text())["rows"] == report["rows"]
+    assert "<script>" not in render(report | {"task": "<script>"})
