@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-lm
 
 demo: .venv/installed-test
 	rm -rf $(DEMO)
@@ -27,6 +27,12 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.convergence
 	$(BIN)/python -m benchmarks.ablations
 	$(BIN)/python -m benchmarks.scale
+
+bench-lm: .venv/installed-bench
+	$(BIN)/python -m benchmarks.lm.skipping
+	$(BIN)/python -m benchmarks.lm.decoding
+	$(BIN)/python -m benchmarks.lm.first_token
+	$(BIN)/python -m benchmarks.lm.quality
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

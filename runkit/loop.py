@@ -19,7 +19,7 @@ from runkit.errors import UserError
 from runkit.prefetch import prefetch
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import Batch, Params, Scalar, Step, initial_state, replicated_step
+from runkit.step import Batch, Params, Scalar, initial_state, replicated_step
 
 CHECKPOINT_SECONDS = 120
 BATCHES_AHEAD = 8
@@ -37,7 +37,7 @@ class Task:
     validate: Callable[[Params], Record]
     merit: Callable[[Record], float | None]
     """Of validation metrics. The weights with the highest are kept; None ranks last."""
-    make_step: Callable[..., Step] = replicated_step
+    make_step: Callable[..., Callable] = replicated_step
     """From the loss, the settings and the mesh to the compiled step."""
 
 

@@ -32,9 +32,24 @@ class Contestant:
 
 def skipnet(name, precision):
     from skipnet.lm.api import LanguageModel
-    from skipnet.lm.prompts import Prompt
 
-    model = LanguageModel.load(name, precision)
+    return _generating(LanguageModel.load(name, precision))
+
+
+def skipnet_run(path, setting):
+    """`setting` is a stage, a threshold, or "lossless"."""
+    from skipnet.lm.api import Learned, TrainedRun
+
+    run = TrainedRun.open(path)
+    if setting == "lossless":
+        return _generating(run.model("joint").verified_by(run.model("dense")))
+    if setting[0].isdigit():
+        return _generating(run.model("joint").using(Learned(float(setting))))
+    return _generating(run.model(setting))
+
+
+def _generating(model):
+    from skipnet.lm.prompts import Prompt
 
     def generate(prompts, new_tokens, prefix, end):
         written = model.generate_many(
@@ -94,7 +109,9 @@ def llama_cpp(name, attention):
 
 
 def serve(kind, *arguments):
-    generate = {f.__name__: f for f in (skipnet, transformers, llama_cpp)}[kind](*arguments)
+    generate = {f.__name__: f for f in (skipnet, skipnet_run, transformers, llama_cpp)}[kind](
+        *arguments
+    )
     for line in sys.stdin:
         batches, *request = json.loads(line)
         began = time.perf_counter()

@@ -4,7 +4,7 @@ from benchmarks.common import show
 from benchmarks.lm.inputs import LARGE, SMALL, TEXTS, wikitext
 from skipnet.lm.api import LanguageModel, StaticCut
 
-CHARACTERS = {SMALL: 200_000, LARGE: 40_000, "openai-community/gpt2": 40_000}
+CHARACTERS = {SMALL: 120_000, LARGE: 20_000, "openai-community/gpt2": 20_000}
 
 
 def main():
@@ -16,7 +16,7 @@ def main():
     model = LanguageModel.load(SMALL, "int8")
     calibration = (TEXTS / "wikitext-2/valid.txt").read_text()
     for policy in (model.policy, model.least_useful_layers(calibration, 0.2), StaticCut(0.2)):
-        perplexity = model.using(policy).perplexity(wikitext()[:40_000])
+        perplexity = model.using(policy).perplexity(wikitext()[:20_000])
         show("policies", policy=repr(policy), perplexity=perplexity)
 
 

@@ -39,29 +39,27 @@ def measure(models, prompts):
 
     return (
         np.min([list(map(part, models)) for _ in range(rounds)], axis=0)
-        for part, rounds in [(prefill, 2 * ROUNDS), (step, ROUNDS)]
+        for part, rounds in [(prefill, max(ROUNDS, 4096 // batch.tokens.size)), (step, ROUNDS)]
     )
 
 
 def main():
-    for precision, lengths in [("int8", (32, 128)), ("float32", (32,))]:
-        whole = LanguageModel.load(SMALL, precision)
-        models = whole, halved(whole)
-        assert models[1].generate("A check", max_new_tokens=2).skip_ratio == 0.5
-        for length in lengths:
-            for rows in (1, 8, 16):
-                prompts = [Prompt((), tuple(tokens)) for tokens in passages(rows, length)]
-                prefill, step = measure(models, prompts)
-                show(
-                    "skipping",
-                    precision=precision,
-                    rows=rows,
-                    prompt_tokens=length,
-                    prefill_ms=(1e3 * prefill).round(1).tolist(),
-                    prefill_speed_up=prefill[0] / prefill[1],
-                    step_ms=(1e3 * step).round(2).tolist(),
-                    decoding_speed_up=step[0] / step[1],
-                )
+    whole = LanguageModel.load(SMALL, "int8")
+    models = whole, halved(whole)
+    assert models[1].generate("A check", max_new_tokens=2).skip_ratio == 0.5
+    for length in (32, 128):
+        for rows in (1, 8, 16):
+            prompts = [Prompt((), tuple(tokens)) for tokens in passages(rows, length)]
+            prefill, step = measure(models, prompts)
+            show(
+                "skipping",
+                rows=rows,
+                prompt_tokens=length,
+                prefill_ms=(1e3 * prefill).round(1).tolist(),
+                prefill_speed_up=prefill[0] / prefill[1],
+                step_ms=(1e3 * step).round(2).tolist(),
+                decoding_speed_up=step[0] / step[1],
+            )
 
 
 if __name__ == "__main__":

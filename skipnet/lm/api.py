@@ -1,6 +1,5 @@
 """skipnet.lm from Python."""
 
-from runkit.settings import load_recipe
 from skipnet.lm.evaluation import evaluate
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.picture import draw_layers
@@ -8,7 +7,7 @@ from skipnet.lm.policies import FixedLayers, Learned, NoSkipping, Policy, SkipDe
 from skipnet.lm.report.page import write_report
 from skipnet.lm.results import Classification, Generation
 from skipnet.lm.trained import TrainedRun
-from skipnet.lm.training.pipeline import train
+from skipnet.lm.training.pipeline import load_recipe, train
 from skipnet.lm.training.settings import ChoiceSettings, TrainSettings
 
 __all__ = [

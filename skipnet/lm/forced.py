@@ -60,7 +60,7 @@ def forced_pass(
     """`layers` is `stacked`. Every block runs, and a skipping token drops its result."""
     placement = Placement.at(ends.architecture, rows.positions, rows.segments)
 
-    def followed(decisions: Array) -> Array:
+    def followed(decisions: ArrayLike) -> Array:
         return jnp.take_along_axis(decisions, rows.deciders, axis=1)
 
     def through(carry: tuple, inputs: tuple[Layer, Array]) -> tuple:

@@ -156,8 +156,8 @@ class LanguageModel:
         return tokens
 
     def perplexity(self, text: str, context: int = 1024) -> float:
-        tokens = self._tokens_of(text)
-        check_fits(Prompt((), (0,) * context), 0, self.engine.architecture.window)
+        """Over windows of `context` tokens, or of the model's own window if that is shorter."""
+        tokens, context = self._tokens_of(text), min(context, self.engine.architecture.window)
         return calibration.perplexity(self.engine, tokens, context, self.policy)
 
     def least_useful_layers(self, text: str, share: float) -> FixedLayers:

@@ -40,7 +40,7 @@ def draft_and_verify(
         newest = written.tokens[rows, counts - 1]
         thresholds = rules.thresholds[jnp.minimum(counts.max(), rules.max_new_tokens - 1)]
 
-        def draft(carry: tuple[Cache, Array], _: None) -> tuple:
+        def draft(carry: tuple[Cache, Array], _: None) -> tuple[tuple[Cache, Array], Array]:
             out = step(quick, carry[1], carry[0], thresholds, live)
             tokens = quick.token_of(quick.logits(out.states).argmax(-1))
             return (out.cache, tokens), tokens[:, 0]

@@ -62,7 +62,10 @@ class TrainedRun:
         return next(own, None) or task_named(str(name))
 
     def model(
-        self, stage: StageName | None = None, precision: Precision | None = None
+        self,
+        stage: StageName | None = None,
+        precision: Precision | None = None,
+        whole_head: bool = False,
     ) -> LanguageModel:
         """A stage's model under the policy that it trained for; by default, the chosen setting."""
         if stage is None:
@@ -71,11 +74,13 @@ class TrainedRun:
                     f"{self.directory.path}: is unfinished; run its train command again"
                 )
             chosen = summary["chosen"]
-            model = self.model(chosen["stage"], precision)
+            model = self.model(chosen["stage"], precision, whole_head)
             return (
                 model if chosen["threshold"] is None else model.using(Learned(chosen["threshold"]))
             )
-        return self.load(stage, precision or self.choice.precision, self.choice.shortlist)
+        return self.load(
+            stage, precision or self.choice.precision, self.choice.shortlist and not whole_head
+        )
 
     def load(self, stage: StageName, precision: Precision, shortlist: bool) -> LanguageModel:
         if fingerprint(model_folder(self.base)) != self.directory.description["model_fingerprint"]:

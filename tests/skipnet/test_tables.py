@@ -6,7 +6,7 @@ from skipnet.tables import read_table
 ROWS = [('She said "no"; twice, too', "bad"), ("Très bien", "good")]
 SAVED = {
     "plain.csv": 'text,label\n"She said ""no""; twice, too",bad\nTrès bien,good\n',
-    "excel.csv": '\ufeffsep=;\r\nMy reviews\r\n\r\nID;Text ;LABEL;\r\n'
+    "excel.csv": "\ufeffsep=;\r\nMy reviews\r\n\r\nID;Text ;LABEL;\r\n"
     '1;"She said ""no""; twice, too";bad;\r\n'
     ";;;\r\n2;Très bien;good;\r\n",
     "bare.tsv": 'label\ttext\nbad\tShe said "no"; twice, too\n\ngood\tTrès bien',

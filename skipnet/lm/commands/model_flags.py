@@ -50,6 +50,8 @@ class ModelFlags:
     """For layers: the ones to skip, counted from 0."""
     vocabulary: Path | None = None
     """Write only tokens that occur in this text, with a smaller output head."""
+    whole_head: bool = False
+    """Ignore the run's shortlist, for text outside the domain that it trained on."""
     lossless: bool = False
     """Only draft with the policy, and let the dense model verify: the text is the dense one's."""
 
@@ -63,7 +65,9 @@ class ModelFlags:
 
             run = TrainedRun.open(self.run, self.model)
             learned: StageName | None = None if self.threshold is None else "joint"
-            model = run.model("dense" if self.dense else self.stage or learned, self.precision)
+            model = run.model(
+                "dense" if self.dense else self.stage or learned, self.precision, self.whole_head
+            )
         else:
             model = LanguageModel.load(str(self.model), self.precision or "float32")
         if self.lossless:

@@ -1,17 +1,16 @@
 """python -m skipnet lm train"""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runkit.command import RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.text_table import table
-from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
+from skipnet.lm.training.settings import Recipe, StageName, split_recipe
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(ChoiceSettings, TrainSettings, RecipeOptions):
+class Flags(Recipe, RecipeOptions):
     """Fine-tune a model, teach it to skip layers, and choose the fastest setting that is as good.
 
     The same command resumes an interrupted run.
@@ -32,14 +31,12 @@ def main(flags: Flags) -> Result:
         raise UserError("give --out, the folder for the run")
     from skipnet.lm.training.pipeline import train
 
-    def part(kind: type) -> Any:
-        return kind(**{field.name: getattr(flags, field.name) for field in fields(kind)})
-
+    settings, choice = split_recipe(flags)
     return train(
-        part(TrainSettings),
+        settings,
         flags.data,
         flags.out,
-        choice=part(ChoiceSettings),
+        choice=choice,
         stages=flags.stages,
         instructions=flags.instructions,
     )

@@ -1,9 +1,11 @@
 """A whole run: the stages in order, and then the choice of a setting."""
 
 import functools
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+import runkit.settings
 from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
 from runkit.rundir import Record, RunDirectory
@@ -14,7 +16,13 @@ from skipnet.lm.policies import layers_in
 from skipnet.lm.trained import SYSTEM, TrainedRun, fingerprint
 from skipnet.lm.training.choice import CANDIDATE_STAGES, fastest_within, measure_candidates
 from skipnet.lm.training.corpus import Corpus, Encoder
-from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
+from skipnet.lm.training.settings import (
+    ChoiceSettings,
+    Recipe,
+    StageName,
+    TrainSettings,
+    split_recipe,
+)
 from skipnet.lm.training.stages import lineage, stages_of
 from skipnet.lm.training.trainer import Trainer
 from skipnet.lm.training.tunable import Tunable, load_tunable
@@ -23,6 +31,10 @@ from skipnet.transformer.sharding import model_mesh
 from skipnet.transformer.tokenizer import Tokenizer
 
 Paths = str | Path | Sequence[str | Path]
+
+
+def load_recipe(path: str | Path) -> tuple[TrainSettings, ChoiceSettings]:
+    return split_recipe(runkit.settings.load_recipe(Recipe, path))
 
 
 def train(
@@ -68,9 +80,10 @@ def train(
                 run.stage_path(name).mkdir(parents=True, exist_ok=True)
                 result = trainer.run(name, model.holding(run.tuned(stage.parent)), run.stage(name))
                 run.stage(name).finish(result)
+                shutil.rmtree(run.stage(name).checkpoints, ignore_errors=True)
                 del trainer, model
         loaded.cache_clear()
-        return _choose(run, corpus, choice)
+        return {"run": str(out)} | _choose(run, corpus, choice)
 
 
 def _description(settings: TrainSettings, folder: Path, corpus: Corpus) -> Record:
@@ -87,7 +100,7 @@ def _description(settings: TrainSettings, folder: Path, corpus: Corpus) -> Recor
 
 def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Record:
     stages = {name: result for name in stages_of(run.settings) if (result := run.finished(name))}
-    summary: Record = {"run": run.directory.path.name, "stages": stages, "choice": as_plain(choice)}
+    summary: Record = {"stages": stages, "choice": as_plain(choice)}
     if "dense" not in stages:
         return summary
 

@@ -1,7 +1,7 @@
 """What a user can choose about training. Importing this does not import JAX."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -107,3 +107,15 @@ class TrainSettings:
     """How stage 4 estimates the controllers' gradient."""
     final_task_weight: Positive = 0.5
     """The task loss's weight falls from 1 to this during stage 4."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(ChoiceSettings, TrainSettings):
+    """What a TOML recipe can hold."""
+
+
+def split_recipe(recipe: Recipe) -> tuple[TrainSettings, ChoiceSettings]:
+    def part(kind: type) -> Any:
+        return kind(**{field.name: getattr(recipe, field.name) for field in fields(kind)})
+
+    return part(TrainSettings), part(ChoiceSettings)

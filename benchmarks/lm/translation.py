@@ -1,0 +1,90 @@
+"""A Multi30k run from prompt to last token, beside its dense weights in transformers and llama.cpp.
+
+python -m benchmarks.lm.translation RUN [PYTHON]: ours runs on PYTHON, and the peers on this one.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from benchmarks.common import show
+from benchmarks.lm.contestants import Contestant
+from benchmarks.lm.inputs import TEXTS
+from skipnet.hub import Tensors, model_folder
+from skipnet.lm.api import TrainedRun
+from skipnet.lm.evaluation import read_exam
+from skipnet.lm.tasks.metrics import counts_of, score_of
+from skipnet.transformer.checkpoint import family_of
+from skipnet.transformer.families import Stored
+
+SENTENCES = 48
+ROUNDS = 2
+
+
+def save_dense(run, folder):
+    """The dense baseline as a Llama checkpoint: each LoRA update goes back to its own tensors."""
+    base, tuned = model_folder(run.base), run.tuned("dense")
+    family, checkpoint = family_of(base), Tensors(base)
+    tensors = {name: checkpoint.read(name).astype(np.float32) for name in checkpoint.files}
+    for role in ("qkv", "out", "up", "down"):
+        stored = family.modules[role]
+        stored = Stored((stored,)) if isinstance(stored, str) else stored
+        for index, update in enumerate(tuned[f"block.{role}.up"] @ tuned[f"block.{role}.down"]):
+            parts = [tensors[f"model.{name.format(index)}.weight"] for name in stored.names]
+            owners = stored.convert(index, *(np.full(len(x), n) for n, x in enumerate(parts)))
+            for number, part in enumerate(parts):
+                part += update[owners == number]
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    for name in ("config.json", "generation_config.json"):
+        shutil.copy(base / name, folder)
+
+
+def main(path, python=sys.executable):
+    run = TrainedRun.open(path)
+    model = run.model("dense")
+    exam = read_exam(model, TEXTS / "multi30k", None, run, SENTENCES)
+    order = np.argsort([prompt.length for prompt in exam.prompts], kind="stable")
+    prompts, references = [exam.prompts[i] for i in order], [exam.references[i] for i in order]
+    [prefix] = {prompt.prefix for prompt in prompts}
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_dense(run, Path(folder))
+        ours = {"dense": "dense", "learned 0.5": "0.5", "lossless": "lossless"}
+        entries = {
+            f"skipnet {k}": Contestant("skipnet_run", path, v, python) for k, v in ours.items()
+        }
+        entries["llama.cpp Q8_0"] = Contestant("llama_cpp", folder, "flash")
+        for dtype in ("bfloat16", "float32"):
+            entries[f"transformers {dtype}"] = Contestant("transformers", folder, dtype)
+
+        for rows in (1, 8):
+            batches = [[p.rest for p in prompts[i : i + rows]] for i in range(0, SENTENCES, rows)]
+            request = exam.max_new_tokens, prefix, model.end_tokens[0]
+            for name, entry in entries.items():
+                entry(batches if name.startswith("skipnet") else batches[:1], *request)
+            rounds = [
+                {name: e(batches, *request) for name, e in entries.items()} for _ in range(ROUNDS)
+            ]
+            for name in entries:
+                seconds, written = min(results[name] for results in rounds)
+                texts = [model.tokenizer.decode(tokens) for tokens in written]
+                dense = rounds[0]["skipnet dense"][1]
+                show(
+                    "translation",
+                    rows=rows,
+                    contestant=name,
+                    sentences_per_second=SENTENCES / seconds,
+                    tokens_per_second=sum(map(len, written)) / seconds,
+                    bleu=score_of(exam.task, counts_of(exam.task, texts, references)),
+                    same_as_dense=np.mean([a == b for a, b in zip(written, dense, strict=True)]),
+                )
+        for entry in entries.values():
+            entry.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,30 @@
+import json
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from skipnet.lm.api import load_recipe
+from skipnet.lm.tasks.task import task_named
+from tests.helpers import ROOT
+
+
+def test_the_notebook_trains_evaluates_and_reports(tiny_folder, texts, tmp_path, monkeypatch):
+    # The tiny model has a token for each byte, so the longest sentences would not fit it.
+    (tmp_path / "SST-2").mkdir()
+    for name in ("train.tsv", "dev.tsv"):
+        lines = (texts / "glue/SST-2" / name).read_text().splitlines(keepends=True)[:600]
+        (tmp_path / "SST-2" / name).write_text("".join(x for x in lines if len(x) < 40))
+    settings = {"DATA": tmp_path, "STORE": tmp_path, "MODEL": tiny_folder, "EXAMPLES": 60}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"SKIPNET_{name}", str(value))
+    notebook = nbformat.read(ROOT / "notebooks/skipnet.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600).execute(cwd=ROOT)
+    assert json.loads((tmp_path / "sst2/report_sst2.json").read_text())["examples"] == 6
+    assert "image/png" in notebook.cells[8].outputs[-1].data
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("lm_*.toml")), ids=lambda p: p.stem)
+def test_recipes_name_known_settings_and_tasks(path):
+    settings, _ = load_recipe(path)
+    assert [task_named(name).name for name in settings.task] == list(settings.task) != []
