@@ -22,6 +22,10 @@ class Controller(nnx.Module):
         self.down = nnx.Param(jax.random.normal(key, (width, bottleneck)) / math.sqrt(width))
         self.up = nnx.Param(jnp.zeros((bottleneck, width)))
         self.gate = nnx.Param(jnp.zeros(width))
+        # A few constant channels dominate the states. Unless the gate's inputs are standardised,
+        # it learns through them to treat every token alike.
+        self.gate_mean = nnx.Variable(jnp.zeros(width))
+        self.gate_scale = nnx.Variable(jnp.ones(width))
         self.gate_bias = nnx.Param(jnp.full((), FRESH_LOGIT, jnp.float32))
 
     def adapt(self, x: States) -> States:
@@ -30,7 +34,12 @@ class Controller(nnx.Module):
         return (jax.nn.gelu(x @ self.down[...] / size) * size * ADAPTER_GAIN) @ self.up[...]
 
     def skip_logit(self, x: Float[Array, "... width"]) -> Float[Array, "..."]:
-        return (x * self.gate[...]).sum(-1) / _size(x) + self.gate_bias[...]
+        standard = (unit_sized(x) - self.gate_mean[...]) * self.gate_scale[...]
+        return (standard * self.gate[...]).sum(-1) + self.gate_bias[...]
+
+
+def unit_sized(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    return x / _size(x)[..., None]
 
 
 def _size(x: Array) -> Array:

@@ -42,6 +42,7 @@ class Trace(NamedTuple):
     skipped: Bool[Array, "layers rows tokens"]
     probabilities: Float[Array, "layers rows tokens"]
     """From which each token's decision was drawn; 0 where the layer had to run."""
+    inputs: Float[Array, "layers rows tokens width"]
 
 
 def stacked(layers: Sequence[Layer]) -> Layer:
@@ -60,12 +61,12 @@ def forced_pass(
     """`layers` is `stacked`. Every block runs, and a skipping token drops its result."""
     placement = Placement.at(ends.architecture, rows.positions, rows.segments)
 
-    def followed(decisions: ArrayLike) -> Array:
+    def followed(decisions: Array) -> Array:
         return jnp.take_along_axis(decisions, rows.deciders, axis=1)
 
     def through(carry: tuple, inputs: tuple[Layer, Array]) -> tuple:
         (x, below, similar_run), (layer, threshold) = carry, inputs
-        logit = exploration.sharpness * layer.skip_logit(jax.lax.stop_gradient(x))
+        logit = layer.skip_logit(jax.lax.stop_gradient(x)) * exploration.sharpness
         probability = jax.nn.sigmoid(logit)
         if exploration.similar is not None:
             _, run, boost = exploration.similar
@@ -85,7 +86,7 @@ def forced_pass(
         y = layer.adapted(x, amount[..., None] * x + (1 - amount[..., None]) * y)
         if exploration.similar is not None:
             similar_run = jnp.where(_cosine(x, y) > exploration.similar[0], similar_run + 1, 0)
-        return (y, own, similar_run), (skipped, probability)
+        return (y, own, similar_run), (skipped, probability, x)
 
     x, shape = ends.embed(rows.tokens, rows.positions), rows.tokens.shape
     start = x, nothing_below(ends.architecture, *shape), jnp.zeros(shape, int)

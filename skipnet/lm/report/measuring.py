@@ -1,17 +1,18 @@
 """The measurements behind a report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from runkit.console import say
 from runkit.rundir import Record
-from skipnet.lm.evaluation import Evaluation, Exam, read_exam
+from skipnet.lm.evaluation import Evaluation, read_exam
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.policies import RUN, SKIP, SkipDecode
-from skipnet.lm.tasks.metrics import paired_interval
+from skipnet.lm.policies import SkipDecode
+from skipnet.lm.report.shuffling import shuffled_answers, shuffled_losses
+from skipnet.lm.tasks.metrics import paired_interval, score_of
 from skipnet.lm.trained import THRESHOLDS, TrainedRun
 from skipnet.lm.training.choice import name_of, settings_of
 
@@ -19,17 +20,6 @@ SKIPDECODE_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
 OUTER_THRESHOLDS = (0.99, 0.95, 0.1)
 """Beyond the paper's sweep, so that the curve spans the baselines' speeds."""
 _KEPT = ("score", "skip_ratio", "mask_variance", "seconds")
-
-
-@dataclass(frozen=True)
-class Replay:
-    """Skips what another input skipped. A longer text goes round that input's tokens again."""
-
-    skipped: np.ndarray
-
-    def thresholds(self, passes: int, layers: int) -> np.ndarray:
-        first, later = self.skipped[:1], self.skipped[1:] if len(self.skipped) > 1 else self.skipped
-        return np.where([*first, *np.resize(later, (passes - 1, layers))], SKIP, RUN)
 
 
 def measure(
@@ -65,13 +55,13 @@ def measure(
             )
         if name == "learned 0.5":
             own = evaluations.get((name, 1)) or exam.taken_by(model, 1)
-            shuffled = _shuffled(exam, model, own)
+            shuffled, losses = shuffled_answers(exam, model, own), shuffled_losses(run, exam, model)
 
     def against(other: Evaluation, learned: Evaluation) -> Record:
         return {
             "learned": {key: learned.summary()[key] for key in _KEPT[:2]},
             "other": {key: other.summary()[key] for key in _KEPT[:2]},
-            "interval": paired_interval(exam.task, learned.counts, other.counts),
+            "interval": paired_interval(partial(score_of, exam.task), learned.counts, other.counts),
         }
 
     paired = {"its own masks, shuffled across inputs (batch 1)": against(shuffled, own)}
@@ -89,21 +79,13 @@ def measure(
         "over_thresholds": [_over_thresholds(rows, size) for size in batch_sizes],
         "equal_speed": _at_equal_speed([row for row in rows if row["batch_size"] == main_size]),
         "paired": paired,
+        "shuffled_losses": losses,
         "skip_rate_by_layer": np.concatenate([a.skipped for a in own.answers]).mean(0).tolist(),
         "reinforce": {
             name: [[record["step"], record["loss"]] for record in run.stage(name).read_log()]
             for name in ("reinforce", "reinforce_plain")
         },
     }
-
-
-def _shuffled(exam: Exam, model: LanguageModel, own: Evaluation) -> Evaluation:
-    donors = np.random.default_rng(0).permutation(len(exam.prompts))
-    answers = [
-        exam.answer(model.using(Replay(own.answers[donor].skipped)), [prompt], 1)[0]
-        for prompt, donor in zip(exam.prompts, donors.tolist(), strict=True)
-    ]
-    return Evaluation(exam.task, exam.references, answers, own.seconds)
 
 
 def _over_thresholds(rows: list[Record], size: int) -> Record:

@@ -3,7 +3,7 @@
 That makes a bootstrap sample a weighted sum.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Int
@@ -55,10 +55,12 @@ def majority_score(task: Task, answers: Sequence[str]) -> float:
     return score_of(task, counts_of(task, [commonest] * len(answers), answers))
 
 
-def paired_interval(task: Task, first: Counts, second: Counts) -> tuple[float, float]:
+def paired_interval(
+    score: Callable[[np.ndarray], float], first: np.ndarray, second: np.ndarray
+) -> tuple[float, float]:
     """A 95% bootstrap interval for the first score less the second, on the same examples."""
     rng = np.random.default_rng(0)
     samples = (rng.integers(len(first), size=len(first)) for _ in range(BOOTSTRAP_SAMPLES))
-    gaps = [score_of(task, first[rows]) - score_of(task, second[rows]) for rows in samples]
+    gaps = [score(first[rows]) - score(second[rows]) for rows in samples]
     low, high = np.percentile(gaps, [2.5, 97.5])
     return float(low), float(high)

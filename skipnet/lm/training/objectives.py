@@ -17,12 +17,12 @@ from skipnet.lm.training.settings import TrainSettings
 from skipnet.lm.training.tunable import Tunable
 from skipnet.transformer.attention import SHARED
 
-TARGET_PULL = 30.0
+TARGET_PULL = 60.0
 """Nats lost per squared miss of the target skip ratio."""
 DISCOUNT = 0.5
 """Of a generated token's blame for each later token's loss, which it touches only by its key."""
 LONGEST_SIMILAR_RUN = 3
-FINAL_SHARPNESS = 3.0
+FINAL_SHARPNESS = 2.0
 """Stage 4 ends up sampling nearly as inference thresholds: its logits are scaled up to this."""
 
 
@@ -122,6 +122,10 @@ class Objectives(NamedTuple):
         trace = outcome.trace
         chances = jnp.where(trace.skipped, trace.probabilities, 1 - trace.probabilities)
         return outcome, (excess * jnp.log(chances + 1e-9).sum(0)).sum() / batch.counted.sum()
+
+
+predict = jax.jit(Objectives(TrainSettings()).outcome)
+"""The outcome under given thresholds, outside training."""
 
 
 def _mean(values: Float[Array, "rows answers"], batch: Packed) -> Array:

@@ -1,6 +1,7 @@
 """Examples packed into rows of one length. A row holds one shared prefix."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -59,6 +60,11 @@ class Packer:
         places = (divmod(index, self.rows_per_epoch) for index in range(start, start + count))
         rows = [self._row(self._epoch(epoch)[index]) for epoch, index in places]
         return jax.tree.map(lambda *parts: np.stack(parts), *rows)
+
+    def first_rows(self, tokens: float) -> list[Packed]:
+        """One at a time, until they hold `tokens` or the epoch ends."""
+        count = math.ceil(min(self.rows_per_epoch, tokens / self.tokens))
+        return [self.rows(index, 1) for index in range(count)]
 
     def _pack_epoch(self, epoch: int) -> list[list[Encoded]]:
         order = np.random.default_rng([self._seed, epoch]).permutation(len(self._plan))

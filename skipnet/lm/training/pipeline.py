@@ -69,6 +69,8 @@ def train(
             folder, settings, mesh
         )
 
+    if set(stages) & set(CANDIDATE_STAGES):
+        stages = [*stages, "dense"]
     wanted = {name for stage in stages or stages_of(settings) for name in lineage(settings, stage)}
     with RunDirectory.claim(Path(out), SYSTEM, _description(settings, folder, corpus)) as directory:
         run = TrainedRun(directory, settings.model)

@@ -12,12 +12,13 @@ from skipnet.settings import Precision
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 Tuning = Literal["lora", "qlora", "full"]
 StageName = Literal[
-    "dense",
+    "finetune",
     "calibrate",
     "adapters",
     "pretrain",
     "reinforce",
     "joint",
+    "dense",
     "static",
     "static_pretrained",
     "reinforce_plain",
@@ -70,14 +71,14 @@ class TrainSettings:
     max_minutes: Positive | None = None
     """For all the stages together. Each gets its share, and its schedule fits that."""
     epochs: Positive | None = None
-    """Of the dense stage. By default 1, or up to 5 where the examples are few."""
+    """Of the first fine-tuning. By default 1, or up to 5 where the examples are few."""
     adapters_length: Positive = 0.05
-    """Like the other lengths, as a multiple of the dense stage's."""
+    """Like the other lengths, as a multiple of the first fine-tuning's."""
     pretrain_length: Positive = 0.04
     reinforce_length: Positive = 0.06
     joint_length: Positive = 1.0
-    """Also of the static baselines' fine-tuning."""
-    dense_rate: Positive = 1.5e-3
+    """Also of the dense and static baselines, which train on the same batches."""
+    finetune_rate: Positive = 1.5e-3
     """Like the other rates, AdamW's peak."""
     adapters_rate: Positive = 1e-3
     pretrain_rate: Positive = 3e-4
@@ -91,7 +92,7 @@ class TrainSettings:
     """Recompute each layer in the backward pass, to save memory."""
 
     warm_start: bool = True
-    """Start the other stages from the dense model, not from the pretrained one."""
+    """Fine-tune with no skipping first, and start every other stage from that."""
     calibrate: bool = True
     """Start the controllers at the least useful layers, and let them draw the masks of stages 1
     and 2. Otherwise stage 1 skips nothing, and stage 2 draws every layer alike."""

@@ -6,34 +6,44 @@ from skipnet.lm.policies import Learned, NoSkipping, Policy, StaticCut
 from skipnet.lm.training.settings import StageName, TrainSettings
 from skipnet.lm.training.tunable import Group
 
+TWINS: dict[StageName, StageName] = {
+    "dense": "joint",
+    "static": "joint",
+    "static_pretrained": "joint",
+    "reinforce_plain": "reinforce",
+}
+"""A baseline trains on the batches of the stage that it is compared with."""
+
 
 class Stage(NamedTuple):
     parent: StageName | None
     trains: tuple[Group, ...]
     length: float
-    """As a multiple of the dense stage's."""
+    """As a multiple of the first fine-tuning's."""
     learning_rate: float
     cost: float = 1
     """Of a step, relative to plain fine-tuning."""
 
 
 def stages_of(s: TrainSettings) -> dict[StageName, Stage]:
-    """In the order in which they run. The last three only serve comparisons."""
-    start: StageName | None = "dense" if s.warm_start else None
+    """In the order in which they run. The last four are baselines."""
+    start: StageName | None = "finetune" if s.warm_start else None
     both: tuple[Group, ...] = ("backbone", "adapters")
     reinforce = Stage("pretrain", ("gates",), s.reinforce_length, s.reinforce_rate, s.samples / 2)
     joint_cost = s.samples if s.joint_gradient == "reinforce" else 1
-    return {
-        "dense": Stage(None, ("backbone",), 1, s.dense_rate),
+    stages: dict[StageName, Stage] = {
+        "finetune": Stage(None, ("backbone",), 1, s.finetune_rate),
         "calibrate": Stage(start, ("gates",), 0, 0),
         "adapters": Stage("calibrate", ("adapters",), s.adapters_length, s.adapters_rate),
         "pretrain": Stage("adapters", both, s.pretrain_length, s.pretrain_rate, 3),
         "reinforce": reinforce,
         "joint": Stage("reinforce", (*both, "gates"), s.joint_length, s.joint_rate, joint_cost),
+        "dense": Stage(start, ("backbone",), s.joint_length, s.joint_rate),
         "static": Stage(start, ("backbone",), s.joint_length, s.joint_rate),
         "static_pretrained": Stage("pretrain", both, s.joint_length, s.joint_rate),
         "reinforce_plain": reinforce,
     }
+    return {name: stage for name, stage in stages.items() if s.warm_start or name != "finetune"}
 
 
 def lineage(settings: TrainSettings, name: StageName | None) -> list[StageName]:
@@ -43,6 +53,6 @@ def lineage(settings: TrainSettings, name: StageName | None) -> list[StageName]:
 
 def policy_of(stage: StageName, settings: TrainSettings) -> Policy:
     """The policy under which a stage's model is meant to run."""
-    if stage == "dense":
+    if stage in ("finetune", "dense"):
         return NoSkipping()
     return StaticCut(settings.skip) if stage.startswith("static") else Learned()

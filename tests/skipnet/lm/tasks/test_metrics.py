@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import sacrebleu
@@ -49,6 +51,6 @@ def test_the_paired_interval_is_near_the_normal_one():
     task, answers = task_named("rte"), ["yes"] * 400
     first, second = (counts_of(task, ["yes"] * n + ["no"] * (400 - n), answers) for n in (240, 200))
     half_width = 196 * np.sqrt(0.1 * 0.9 / 400)
-    assert paired_interval(task, first, second) == pytest.approx(
+    assert paired_interval(partial(score_of, task), first, second) == pytest.approx(
         (10 - half_width, 10 + half_width), abs=0.4
     )

@@ -32,10 +32,11 @@ def test_each_stage_changes_only_its_own_parameters(toy_run, tiny, tiny_folder):
     changed = {}
     for name, stage in stages_of(toy_run.settings).items():
         before, after = fresh | toy_run.tuned(stage.parent), fresh | toy_run.tuned(name)
-        changed[name] = {key for key in after if not np.array_equal(before[key], after[key])}
+        changed[name] = {key for key in after if not np.array_equal(before.get(key), after[key])}
     assert changed == {
+        "finetune": LORA,
         "dense": LORA,
-        "calibrate": {"controller.gate_bias"},
+        "calibrate": {"controller.gate_bias", "controller.gate_mean", "controller.gate_scale"},
         "adapters": ADAPTERS,
         "pretrain": LORA | ADAPTERS,
         "reinforce": GATES,
@@ -74,12 +75,12 @@ def test_the_loaded_model_is_the_one_that_trained(toy_run, tiny, tiny_folder):
 
 @pytest.mark.parametrize("tuning", ["qlora", "full"])
 def test_other_tunings_learn_and_reload(tuning, tiny, tiny_folder, toy_data, tmp_path):
-    settings = replace(TOY, tuning=tuning, epochs=1, rematerialise=True, dense_rate=3e-3)
-    run = train_toy(settings, tiny_folder, toy_data, tmp_path, stages=["dense"])
-    first, *_, last = run.stage("dense").read_log()
+    settings = replace(TOY, tuning=tuning, epochs=1, rematerialise=True, finetune_rate=3e-3)
+    run = train_toy(settings, tiny_folder, toy_data, tmp_path, stages=["finetune"])
+    first, *_, last = run.stage("finetune").read_log()
     assert last["validation"]["loss"] < 0.8 * first["validation"]["loss"]
     training, loaded = loss_when_training_and_after_loading(
-        run, "dense", tiny.engine.mesh, tiny_folder
+        run, "finetune", tiny.engine.mesh, tiny_folder
     )
     assert loaded == pytest.approx(training, abs=1e-3)
 
@@ -147,6 +148,7 @@ def test_the_report_has_every_baseline_and_keeps_names_as_text(toy_run, toy_data
     assert [row["batch_size"] for row in report["over_thresholds"]] == [1, 8]
     shuffled = next(iter(report["paired"].values()))
     assert shuffled["other"]["skip_ratio"] == pytest.approx(shuffled["learned"]["skip_ratio"])
+    assert 0 < report["shuffled_losses"]["own"] < 0.3
     assert all(report["reinforce"].values())
     assert json.loads((tmp_path / "r.json").read_text())["rows"] == report["rows"]
     assert "<script>" not in render(report | {"task": "<script>"})

@@ -10,7 +10,7 @@ TOY = TrainSettings(
     batch_tokens=128,
     rank=8,
     bottleneck=4,
-    dense_rate=1e-2,
+    finetune_rate=1e-2,
     joint_rate=5e-3,
     joint_length=0.5,
 )

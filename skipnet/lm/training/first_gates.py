@@ -1,0 +1,61 @@
+"""Where the controllers start."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from skipnet.lm.calibration import divergence, least_useful_layers
+from skipnet.lm.controller import FRESH_LOGIT, unit_sized
+from skipnet.lm.policies import FixedLayers, layers_in, threshold_table
+from skipnet.lm.training.objectives import Outcome, predict
+from skipnet.lm.training.packing import Packer
+from skipnet.lm.training.settings import TrainSettings
+from skipnet.lm.training.tunable import Tunable, Tuned
+
+CALIBRATION_TOKENS = 1024
+LOGIT_PER_RANK = 0.7
+"""The controllers start unsure about the few layers on either side of the cut."""
+SMALLEST_SPREAD = 0.25
+"""Of a channel, relative to the median one: a few rows may not show that it ever varies."""
+
+
+def calibrated_gates(
+    model: Tunable, packer: Packer, settings: TrainSettings
+) -> tuple[Tuned, list[int]]:
+    """The gates' arrays, and the least useful layers in the order in which they were dropped."""
+    layers, rows = model.ends.architecture.layers, packer.first_rows(CALIBRATION_TOKENS)
+
+    def outcomes(dropped: list[int]) -> list[Outcome]:
+        thresholds = threshold_table(FixedLayers(tuple(dropped)), 1, layers).T[..., None]
+        return [predict(model, row, thresholds) for row in rows]
+
+    def predictions(dropped: list[int]) -> Array:
+        return jnp.concatenate([outcome.log_probabilities for outcome in outcomes(dropped)])
+
+    biases, order, count = (
+        np.full(layers, FRESH_LOGIT, np.float32),
+        [],
+        layers_in(settings.skip, layers),
+    )
+    if settings.calibrate:
+        whole, counted = predictions([]), np.concatenate([row.counted for row in rows])
+        order = least_useful_layers(
+            lambda dropped: float(divergence(whole, predictions(dropped)).mean(where=counted)),
+            layers,
+            min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2),
+        )
+        ranked = LOGIT_PER_RANK * (count - 0.5 - np.arange(len(order)))
+        biases -= 2 * LOGIT_PER_RANK
+        biases[order] = np.minimum(ranked, -FRESH_LOGIT)
+
+    # The tokens that decide are those that predict an answer.
+    inputs = [
+        outcome.trace.inputs[:, 0, row.predictors[row.counted]]
+        for outcome, row in zip(outcomes(order[:count]), rows, strict=True)
+    ]
+    seen = np.asarray(unit_sized(jnp.concatenate(inputs, axis=1)))
+    spread = seen.std(1) + SMALLEST_SPREAD * np.median(seen.std(1), axis=1, keepdims=True) + 1e-3
+    arrays = {"bias": biases, "mean": seen.mean(1), "scale": 1 / spread}
+    return {f"controller.gate_{name}": array for name, array in arrays.items()}, order
