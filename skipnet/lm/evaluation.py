@@ -11,7 +11,7 @@ from runkit.errors import UserError
 from runkit.rundir import Record
 from runkit.stopwatch import Stopwatch
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.prompts import Prompt
+from skipnet.lm.prompts import Prompt, batches
 from skipnet.lm.results import Answer, Generation, skip_ratio
 from skipnet.lm.tasks.metrics import Counts, counts_of, majority_score, scores_of
 from skipnet.lm.tasks.reading import read_examples
@@ -91,6 +91,10 @@ class Exam:
         )
 
     def taken_by(self, model: LanguageModel, batch_size: int) -> Evaluation:
+        # A program's first run is slow even once it is compiled.
+        shapes = {(b.prefix, b.tokens.shape): rows for rows, b in batches(self.prompts, batch_size)}
+        for (_, (size, _)), rows in shapes.items():
+            self.answer(model, [self.prompts[rows[-1]]] * size, size)
         with Stopwatch() as watch:
             answers = self.answer(model, self.prompts, batch_size)
         return Evaluation(self.task, self.references, answers, watch.seconds)

@@ -6,7 +6,7 @@ from pathlib import Path
 from runkit.command import RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.text_table import table
-from skipnet.lm.training.settings import Recipe, StageName, split_recipe
+from skipnet.lm.training.settings import Recipe, arguments_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +22,6 @@ class Flags(Recipe, RecipeOptions):
     """The run directory."""
     instructions: Path | None = None
     """Instruction data for stage 1, which otherwise uses the task's."""
-    stages: tuple[StageName, ...] = ()
-    """Run only these now, and those that they start from."""
 
 
 def main(flags: Flags) -> Result:
@@ -31,14 +29,8 @@ def main(flags: Flags) -> Result:
         raise UserError("give --out, the folder for the run")
     from skipnet.lm.training.pipeline import train
 
-    settings, choice = split_recipe(flags)
     return train(
-        settings,
-        flags.data,
-        flags.out,
-        choice=choice,
-        stages=flags.stages,
-        instructions=flags.instructions,
+        data=flags.data, out=flags.out, instructions=flags.instructions, **arguments_of(flags)
     )
 
 

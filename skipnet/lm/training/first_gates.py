@@ -22,7 +22,7 @@ SMALLEST_SPREAD = 0.25
 
 
 def calibrated_gates(
-    model: Tunable, packer: Packer, settings: TrainSettings
+    model: Tunable, packer: Packer, settings: TrainSettings, classifying: bool
 ) -> tuple[Tuned, list[int]]:
     """The gates' arrays, and the least useful layers in the order in which they were dropped."""
     layers, rows = model.ends.architecture.layers, packer.first_rows(CALIBRATION_TOKENS)
@@ -40,12 +40,17 @@ def calibrated_gates(
         layers_in(settings.skip, layers),
     )
     if settings.calibrate:
-        whole, counted = predictions([]), np.concatenate([row.counted for row in rows])
-        order = least_useful_layers(
-            lambda dropped: float(divergence(whole, predictions(dropped)).mean(where=counted)),
-            layers,
-            min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2),
-        )
+        considered = min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2)
+        if classifying:
+            # Losing the top layers upsets a classifier most at first, yet heals almost wholly.
+            order = list(range(layers - 2, 0, -1))[:considered]
+        else:
+            whole, counted = predictions([]), np.concatenate([row.counted for row in rows])
+            order = least_useful_layers(
+                lambda dropped: float(divergence(whole, predictions(dropped)).mean(where=counted)),
+                layers,
+                considered,
+            )
         ranked = LOGIT_PER_RANK * (count - 0.5 - np.arange(len(order)))
         biases -= 2 * LOGIT_PER_RANK
         biases[order] = np.minimum(ranked, -FRESH_LOGIT)

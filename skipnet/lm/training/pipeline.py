@@ -4,6 +4,7 @@ import functools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import runkit.settings
 from runkit.devices import keep_compiled_programs
@@ -21,7 +22,7 @@ from skipnet.lm.training.settings import (
     Recipe,
     StageName,
     TrainSettings,
-    split_recipe,
+    arguments_of,
 )
 from skipnet.lm.training.stages import lineage, stages_of
 from skipnet.lm.training.trainer import Trainer
@@ -33,8 +34,9 @@ from skipnet.transformer.tokenizer import Tokenizer
 Paths = str | Path | Sequence[str | Path]
 
 
-def load_recipe(path: str | Path) -> tuple[TrainSettings, ChoiceSettings]:
-    return split_recipe(runkit.settings.load_recipe(Recipe, path))
+def load_recipe(path: str | Path) -> dict[str, Any]:
+    """A TOML recipe, as keyword arguments for `train`."""
+    return arguments_of(runkit.settings.load_recipe(Recipe, path))
 
 
 def train(
@@ -65,9 +67,9 @@ def train(
         training, mesh = encoder.packer(corpus.training), model_mesh()
         held_out = encoder.packer(corpus.held_out, training)
         first = encoder.packer(corpus.instructions, training) if corpus.instructions else training
-        return Trainer(settings, mesh, training, held_out, first), load_tunable(
-            folder, settings, mesh
-        )
+        classifying = all(task.words for task, _ in corpus.training)
+        trainer = Trainer(settings, mesh, training, held_out, first, classifying)
+        return trainer, load_tunable(folder, settings, mesh)
 
     if set(stages) & set(CANDIDATE_STAGES):
         stages = [*stages, "dense"]

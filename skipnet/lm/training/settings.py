@@ -77,7 +77,9 @@ class TrainSettings:
     pretrain_length: Positive = 0.04
     reinforce_length: Positive = 0.06
     joint_length: Positive = 1.0
-    """Also of the dense and static baselines, which train on the same batches."""
+    """Also of the baselines, which train on the same batches."""
+    dense_length: Positive | None = None
+    """Gives the dense baseline another length, since it has no cut to heal."""
     finetune_rate: Positive = 1.5e-3
     """Like the other rates, AdamW's peak."""
     adapters_rate: Positive = 1e-3
@@ -114,9 +116,18 @@ class TrainSettings:
 class Recipe(ChoiceSettings, TrainSettings):
     """What a TOML recipe can hold."""
 
+    stages: tuple[StageName, ...] = ()
+    """Run only these now, and those that they start from."""
 
-def split_recipe(recipe: Recipe) -> tuple[TrainSettings, ChoiceSettings]:
+
+def arguments_of(recipe: Recipe) -> dict[str, Any]:
+    """As `train` takes them."""
+
     def part(kind: type) -> Any:
         return kind(**{field.name: getattr(recipe, field.name) for field in fields(kind)})
 
-    return part(TrainSettings), part(ChoiceSettings)
+    return {
+        "settings": part(TrainSettings),
+        "choice": part(ChoiceSettings),
+        "stages": recipe.stages,
+    }

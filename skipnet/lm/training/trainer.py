@@ -37,11 +37,12 @@ class Trainer:
     training: Packer
     held_out: Packer
     instructions: Packer
+    classifying: bool
 
     def run(self, name: StageName, model: Tunable, directory: RunDirectory) -> Record:
         """`model` holds the results of the stage's parents."""
         if name == "calibrate":
-            gates, order = calibrated_gates(model, self.training, self.settings)
+            gates, order = calibrated_gates(model, self.training, self.settings, self.classifying)
             directory.save_best(gates, {})
             return {"least_useful_layers": order}
         stage, packer = (

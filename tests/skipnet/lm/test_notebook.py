@@ -26,5 +26,5 @@ def test_the_notebook_trains_evaluates_and_reports(tiny_folder, texts, tmp_path,
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("lm_*.toml")), ids=lambda p: p.stem)
 def test_recipes_name_known_settings_and_tasks(path):
-    settings, _ = load_recipe(path)
+    settings = load_recipe(path)["settings"]
     assert [task_named(name).name for name in settings.task] == list(settings.task) != []
