@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from skipnet.lm.decode import Rules, decode, first_token
 from skipnet.lm.decoder import Decoder, Layer
@@ -21,7 +21,7 @@ from skipnet.transformer.ends import Ends
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.linear import Linear
 from skipnet.transformer.precision import cache_dtype, linear_in
-from skipnet.transformer.sharding import MODEL_AXIS, cache_sharding, module_shardings
+from skipnet.transformer.sharding import abstract_model_mesh, cache_sharding, module_shardings
 
 
 class Footprint(NamedTuple):
@@ -36,7 +36,7 @@ def decoding_footprint(
     folder: Path, precision: Precision, devices: int, rows: int, slots: int
 ) -> Footprint:
     """Allocates nothing, and needs no accelerator."""
-    mesh = AbstractMesh((devices,), (MODEL_AXIS,))
+    mesh = abstract_model_mesh(devices)
     build = partial(blank_decoder, folder, partial(linear_in, precision))
     decoder = described(build, partial(module_shardings, mesh))
     a, whole = decoder.architecture, NamedSharding(mesh, PartitionSpec())

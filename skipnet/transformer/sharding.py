@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 MODEL_AXIS = "model"
 AnyMesh = Mesh | AbstractMesh
@@ -15,7 +15,12 @@ _SPLIT_AXIS = {"qkv": 0, "out": 1, "up": 0, "down": 1, "embedding": 0, "head": 0
 
 
 def model_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
-    return Mesh(np.array(devices or jax.devices()), (MODEL_AXIS,))
+    return Mesh(np.array(devices or jax.devices()), (MODEL_AXIS,), axis_types=(AxisType.Auto,))
+
+
+def abstract_model_mesh(devices: int) -> AbstractMesh:
+    """For lowering a program with no such devices at hand."""
+    return AbstractMesh((devices,), (MODEL_AXIS,), axis_types=(AxisType.Auto,))
 
 
 def weight_sharding(mesh: AnyMesh, role: str, shape: tuple[int, ...]) -> NamedSharding:

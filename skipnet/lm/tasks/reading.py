@@ -1,6 +1,7 @@
 """From a task and a path to its examples."""
 
 import re
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -51,7 +52,8 @@ def with_labels_of(task: Task, path: Path) -> Task:
 
 def _label_key(value: str) -> str:
     """Spreadsheets change a label's case, and write 1 as 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(value.split()).casefold())
+    plain = " ".join(unicodedata.normalize("NFKC", value).split()).casefold().removesuffix(".")
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain)
 
 
 def _rows(task: Task, path: Path, split: Split) -> list[Row]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from runkit.settings import LoopSettings
 from runkit.step import accumulating_step, initial_state
@@ -16,7 +16,7 @@ from skipnet.lm.training.packing import ROW_TOKENS, Encoded, Packer
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.lm.training.trainer import stage_loss
 from skipnet.lm.training.tunable import Tunable, training_linear
-from skipnet.transformer.sharding import MODEL_AXIS, module_shardings
+from skipnet.transformer.sharding import abstract_model_mesh, module_shardings
 
 
 class TrainingFootprint(NamedTuple):
@@ -30,7 +30,7 @@ class TrainingFootprint(NamedTuple):
 
 def training_footprint(folder: Path, settings: TrainSettings, devices: int) -> TrainingFootprint:
     """Allocates nothing, and needs no accelerator. Half of a row is taken to be answers."""
-    mesh, loop = AbstractMesh((devices,), (MODEL_AXIS,)), LoopSettings()
+    mesh, loop = abstract_model_mesh(devices), LoopSettings()
 
     def build() -> Tunable:
         return Tunable.of(

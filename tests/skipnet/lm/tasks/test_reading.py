@@ -51,7 +51,7 @@ def test_held_out_sst2_sentences_share_no_phrase_with_training(texts):
 
 def test_your_own_labels_are_found_in_any_spelling(tmp_path):
     path = tmp_path / "reviews.csv"
-    path.write_text("Review,Stars\n" + "a {b},Good\nc,good \nd,1.0\ne,1\n" * 2)
+    path.write_text("Review,Stars\n" + "a {b},Good\nc,good. \nd,1.0\ne,1\n" * 2)
     task = with_labels_of(task_named("mine", "Rate {{it}}: {review}\\nStars:", "stars"), path)
     assert (task.words, task.instruction) == (["1.0", "Good"], "Rate {it}: ")
     examples = read_examples(task, path, "train")
