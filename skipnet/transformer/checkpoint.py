@@ -17,7 +17,7 @@ from skipnet.transformer.config_file import ConfigFile
 from skipnet.transformer.ends import Ends
 from skipnet.transformer.families import Family, Stored, read_family
 from skipnet.transformer.linear import Linear
-from skipnet.transformer.sharding import weight_sharding
+from skipnet.transformer.sharding import module_shardings, weight_sharding
 
 MakeLinear = Callable[[str, Array, Array | None], Linear]
 """From a module's name, weight and bias to the form in which it is kept."""
@@ -61,8 +61,11 @@ class _Checkpoint:
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         weight = self._placed(f"{name}.weight", (outputs, inputs))
         offsets = self.array(f"{name}.bias", outputs) if bias else None
-        # Without the wait, unconverted tensors would pile up ahead of the device.
-        return jax.block_until_ready(self._make_linear(name, weight, offsets))
+        role = name.rpartition(".")[2]
+        converted = {role: self._make_linear(name, weight, offsets)}
+        # Converting can gather a weight. Without the wait, tensors would pile up ahead of it.
+        placed = jax.device_put(converted, module_shardings(self._mesh, converted))
+        return jax.block_until_ready(placed[role])
 
     def finish(self) -> None:
         if self._family.architecture.tied_head and "lm_head.weight" in self._unread:

@@ -86,6 +86,8 @@ class TrainSettings:
     pretrain_rate: Positive = 3e-4
     reinforce_rate: Positive = 1e-3
     joint_rate: Positive = 1.2e-3
+    dense_rate: Positive | None = None
+    """Gives the dense baseline another rate than --joint-rate."""
     batch_tokens: PositiveInt = 768
     """In each step. Gradients accumulate over one packed row per device at a time."""
     row_tokens: PositiveInt | None = None

@@ -38,7 +38,9 @@ def stages_of(s: TrainSettings) -> dict[StageName, Stage]:
         "pretrain": Stage("adapters", both, s.pretrain_length, s.pretrain_rate, 3),
         "reinforce": reinforce,
         "joint": Stage("reinforce", (*both, "gates"), s.joint_length, s.joint_rate, joint_cost),
-        "dense": Stage(start, ("backbone",), s.dense_length or s.joint_length, s.joint_rate),
+        "dense": Stage(
+            start, ("backbone",), s.dense_length or s.joint_length, s.dense_rate or s.joint_rate
+        ),
         "static": Stage(start, ("backbone",), s.joint_length, s.joint_rate),
         "static_pretrained": Stage("pretrain", both, s.joint_length, s.joint_rate),
         "reinforce_plain": reinforce,

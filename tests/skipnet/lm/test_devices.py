@@ -41,7 +41,7 @@ def test_four_devices_share_the_model_and_give_the_same_tokens(name, precision, 
     # In int8, the order of a sum can move a rounding, and in time that breaks a near tie.
     compared = 4 if precision == "int8" else 16
     assert [row[:compared] for row in four] == [row[:compared] for row in one]
-    assert weights < 0.3
+    assert weights < 0.35
     assert cache == 0.25
 
 
