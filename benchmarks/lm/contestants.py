@@ -37,12 +37,14 @@ def skipnet(name, precision):
 
 
 def skipnet_run(path, setting):
-    """`setting` is a stage, a threshold, or "lossless"."""
+    """`setting` is a stage, a threshold, "float32" or "lossless"."""
     from skipnet.lm.api import Learned, TrainedRun
 
     run = TrainedRun.open(path)
     if setting == "lossless":
-        return _generating(run.model("joint").verified_by(run.model("dense")))
+        return _generating(run.model("joint").verified_by(run.model("dense", "float32")))
+    if setting == "float32":
+        return _generating(run.model("dense", "float32"))
     if setting[0].isdigit():
         return _generating(run.model("joint").using(Learned(float(setting))))
     return _generating(run.model(setting))

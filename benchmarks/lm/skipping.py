@@ -43,16 +43,17 @@ def measure(models, prompts):
     )
 
 
-def main():
-    whole = LanguageModel.load(SMALL, "int8")
+def main(precision, lengths):
+    whole = LanguageModel.load(SMALL, precision)
     models = whole, halved(whole)
     assert models[1].generate("A check", max_new_tokens=2).skip_ratio == 0.5
-    for length in (32, 128):
+    for length in lengths:
         for rows in (1, 8, 16):
             prompts = [Prompt((), tuple(tokens)) for tokens in passages(rows, length)]
             prefill, step = measure(models, prompts)
             show(
                 "skipping",
+                precision=precision,
                 rows=rows,
                 prompt_tokens=length,
                 prefill_ms=(1e3 * prefill).round(1).tolist(),
@@ -63,4 +64,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main("float32", [32])
+    main("int8", [32, 128])

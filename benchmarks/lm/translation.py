@@ -53,7 +53,8 @@ def main(path, python=sys.executable):
 
     with tempfile.TemporaryDirectory() as folder:
         save_dense(run, Path(folder))
-        ours = {"dense": "dense", "learned 0.5": "0.5", "lossless": "lossless"}
+        ours = {"dense": "dense", "learned 0.5": "0.5"}
+        ours |= {"dense float32": "float32", "lossless": "lossless"}
         entries = {
             f"skipnet {k}": Contestant("skipnet_run", path, v, python) for k, v in ours.items()
         }
@@ -72,7 +73,7 @@ def main(path, python=sys.executable):
             for name in entries:
                 seconds, written = min(results[name] for results in rounds)
                 texts = [model.tokenizer.decode(tokens) for tokens in written]
-                dense = rounds[0]["skipnet dense"][1]
+                dense = rounds[0]["skipnet dense float32"][1]
                 show(
                     "translation",
                     rows=rows,
@@ -80,7 +81,7 @@ def main(path, python=sys.executable):
                     sentences_per_second=SENTENCES / seconds,
                     tokens_per_second=sum(map(len, written)) / seconds,
                     bleu=score_of(exam.task, counts_of(exam.task, texts, references)),
-                    same_as_dense=np.mean([a == b for a, b in zip(written, dense, strict=True)]),
+                    same_as_float32=np.mean([a == b for a, b in zip(written, dense, strict=True)]),
                 )
         for entry in entries.values():
             entry.close()

@@ -66,6 +66,9 @@ class LanguageModel:
         """Lossless mode: this model drafts, and the text is `full`'s with no layer skipped."""
         if full.engine.architecture != self.engine.architecture:
             raise UserError("the verifier has another architecture; load both from one model")
+        if full.engine.precision != "float32":
+            # A pass over several tokens adds in another order, and coarse rounding magnifies that.
+            raise UserError("only a float32 verifier is exact; load it in float32")
         return replace(self, verifier=full.engine)
 
     def restricted_to(self, texts: Iterable[str]) -> "LanguageModel":

@@ -53,7 +53,7 @@ class ModelFlags:
     whole_head: bool = False
     """Ignore the run's shortlist, for text outside the domain that it trained on."""
     lossless: bool = False
-    """Only draft with the policy, and let the dense model verify: the text is the dense one's."""
+    """Only draft with this model, and verify: the text is the float32 dense model's."""
 
     def load(self) -> tuple["LanguageModel", "TrainedRun | None"]:
         self._check()
@@ -71,7 +71,15 @@ class ModelFlags:
         else:
             model = LanguageModel.load(str(self.model), self.precision or "float32")
         if self.lossless:
-            model = model.verified_by(run.model("dense", self.precision) if run else model)
+            if run:
+                full = run.model("dense", "float32")
+            else:
+                full = (
+                    model
+                    if model.engine.precision == "float32"
+                    else LanguageModel.load(str(self.model))
+                )
+            model = model.verified_by(full)
         if self.vocabulary:
             model = model.restricted_to(read_text(self.vocabulary).splitlines(keepends=True))
         return model.using(self._policy(model)), run

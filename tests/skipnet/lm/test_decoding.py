@@ -158,3 +158,10 @@ def test_lossless_mode_returns_the_dense_tokens(tiny, controlled, batch_size):
     ):
         written = drafter.verified_by(full).generate_many(prompts, **settings)
         assert [g.token_ids for g in written] == expected
+
+
+def test_an_int8_model_may_draft_but_not_verify(tiny, tiny_folder):
+    quick, [prompt] = LanguageModel.load(tiny_folder, "int8"), random_prompts([6])
+    assert quick.verified_by(tiny).generate(prompt).token_ids == tiny.generate(prompt).token_ids
+    with pytest.raises(UserError, match="float32"):
+        tiny.verified_by(quick)
