@@ -17,5 +17,8 @@ def draw_curves(log: list[Record], title: str, path: Path) -> None:
     for name in log[0]["validation"]:
         validation.plot(steps, [record["validation"][name] for record in log], ".-", label=name)
     validation.set(xlabel="step", ylabel="validation")
-    validation.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    if log[0]["validation"]:
+        validation.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    else:
+        validation.remove()
     figure.savefig(path, dpi=110)

@@ -1,6 +1,7 @@
 """The run directory: what was asked for, the best weights, the metrics log and the result."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -70,6 +71,10 @@ class RunDirectory:
                 raise UserError(f"{path}: holds a different run ({changed}); choose another --out")
             yield run
 
+    def stage(self, name: str) -> "RunDirectory":
+        """For a run that trains more than once."""
+        return RunDirectory(self.path / "stages" / name, {})
+
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
@@ -117,6 +122,11 @@ class RunDirectory:
         if expected != {name: array.shape for name, array in arrays.items()}:
             raise UserError(f"{self._weights}: does not fit the model in {MANIFEST}; restore both")
         return jax.tree.map_with_path(lambda key, _: arrays[_name(key)], like)
+
+    def drop_training_state(self) -> None:
+        """For a finished stage whose result is kept in another form."""
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        self._weights.unlink(missing_ok=True)
 
     def write_log(self, records: list[Record]) -> None:
         with replacing(self._log) as partial:

@@ -3,13 +3,14 @@
 import functools
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from runkit.errors import UserError
+from runkit.files import read_text
 
 T = TypeVar("T")
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -57,9 +58,14 @@ def checked(settings: T) -> T:
     return parse(type(settings), as_plain(settings))
 
 
+def part_of(settings: Any, kind: type[T]) -> T:
+    """The fields that `settings` inherits from `kind`."""
+    return kind(**{field.name: getattr(settings, field.name) for field in fields(kind)})  # type: ignore[arg-type]
+
+
 def load_recipe(kind: type[T], path: str | Path) -> T:
     try:
-        values = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise UserError(f"{path}: not a TOML file in UTF-8: {error}") from None
+        values = tomllib.loads(read_text(Path(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path}: not a TOML file: {error}") from None
     return parse(kind, values, path)

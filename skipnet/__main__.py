@@ -11,6 +11,10 @@ COMMANDS = {
     ("lm", "train"): "teach a model a task, and which layers it can skip",
     ("lm", "evaluate"): "score and time a run or a model on a task",
     ("lm", "report"): "set a run beside its baselines, as a page",
+    ("vision", "compress"): "prune and quantise a ResNet into an ONNX file",
+    ("vision", "evaluate"): "measure the accuracy, size and speed of a run or a model",
+    ("vision", "predict"): "name what images show",
+    ("vision", "report"): "set runs beside their dense model, as a page",
 }
 
 
@@ -20,7 +24,7 @@ def main() -> None:
         run_command(module.Flags, module.main, module.describe, len(words))
     elif {"-h", "--help"} & set(words):
         print("usage: python -m skipnet SYSTEM COMMAND [--help]\n")
-        print("\n".join(f"  {' '.join(name):14}{purpose}" for name, purpose in COMMANDS.items()))
+        print("\n".join(f"  {' '.join(name):18}{purpose}" for name, purpose in COMMANDS.items()))
     else:
         say(f"error: give one of these commands: {', '.join(map(' '.join, COMMANDS))}")
         sys.exit(2)

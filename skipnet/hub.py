@@ -1,7 +1,7 @@
 """A pretrained model's files, from a local folder or the Hugging Face hub."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,16 @@ from safetensors import SafetensorError, safe_open
 from runkit.errors import UserError
 
 _FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
-_FILES += ["chat_template.jinja", "model*.safetensors", "model.safetensors.index.json"]
+_FILES += ["chat_template.jinja", "preprocessor_config.json"]
+_FILES += ["model*.safetensors", "model.safetensors.index.json"]
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 
 
-def model_folder(name: str | Path) -> Path:
-    """`name` if it is a folder; otherwise a hub model, which is downloaded once."""
+def model_folder(name: str | Path, needs: Sequence[str] = _TOKENIZER) -> Path:
+    """`name` if it is a folder; otherwise a hub model, which is downloaded once.
+
+    The hub is not asked if the cache holds the weights and the files that `needs` names.
+    """
     if (folder := Path(name).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
             raise UserError(f"{folder}: has no config.json; give a model's folder or hub name")
@@ -27,7 +32,7 @@ def model_folder(name: str | Path) -> Path:
 
     try:
         cached = try_to_load_from_cache(str(name), "config.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent):
+        if isinstance(cached, str) and _is_whole(Path(cached).parent, needs):
             return Path(cached).parent
         return Path(snapshot_download(str(name), allow_patterns=_FILES))
     except Exception as error:  # The hub's errors and its HTTP client's share no base class.
@@ -74,10 +79,9 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
     """Another program may have cached only some of a model's files."""
-    tokenizer = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
-    return all(path.is_file() for path in [*_weight_files(folder), *tokenizer])
+    return all(path.is_file() for path in [*_weight_files(folder), *map(folder.joinpath, needs)])
 
 
 @contextmanager

@@ -30,6 +30,16 @@ def texts():
 
 
 @pytest.fixture(scope="session")
+def imagenet():
+    return real_data("imagenet")
+
+
+@pytest.fixture(scope="session")
+def flowers():
+    return real_data("flowers")
+
+
+@pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     from tpu_perf.api import write_demo_collection
 

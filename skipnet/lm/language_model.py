@@ -76,7 +76,9 @@ class LanguageModel:
         tokens = {token for text in texts for token in self.tokenizer.encode(text)}
         if not tokens:
             raise UserError("the vocabulary's text is empty; give examples of the answers")
-        return replace(self, engine=self.engine.restricted_to([*tokens, *self.end_tokens]))
+        allowed = [*tokens, *self.end_tokens]
+        verifier = self.verifier and self.verifier.restricted_to(allowed)
+        return replace(self, engine=self.engine.restricted_to(allowed), verifier=verifier)
 
     def encode(self, text: Text | Prompt, *, raw: bool = False, instruction: str = "") -> Prompt:
         """Through the chat template, if the model has one and `raw` is false."""

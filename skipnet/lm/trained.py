@@ -104,11 +104,8 @@ class TrainedRun:
         chosen, raw = self.task(task), not self.settings.chat
         return model.encode(chosen.around(text.strip()), raw=raw, instruction=chosen.instruction)
 
-    def stage_path(self, name: StageName) -> Path:
-        return self.directory.path / "stages" / name
-
     def stage(self, name: StageName) -> RunDirectory:
-        return RunDirectory(self.stage_path(name), {})
+        return self.directory.stage(name)
 
     def finished(self, name: StageName) -> Record | None:
         return self.stage(name).summary()

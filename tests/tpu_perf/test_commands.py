@@ -50,7 +50,10 @@ def test_a_mistake_exits_2_with_one_line(arguments, cause):
 
 
 def test_only_the_kaggle_layout_recipes_use_candidate_frequency():
-    paths = [path for path in (ROOT / "configs").glob("*.toml") if not path.stem.startswith("lm_")]
+    paths = set(ROOT.glob("configs/*.toml")) - {
+        *ROOT.glob("configs/lm_*"),
+        *ROOT.glob("configs/vision_*"),
+    }
     recipes = {path.stem: load_recipe(TrainSettings, path) for path in paths}
     using = {name for name, recipe in recipes.items() if recipe.model.candidate_frequency}
     assert using == {"layout_xla_default", "layout_nlp_default"}

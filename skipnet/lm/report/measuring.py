@@ -8,11 +8,12 @@ import numpy as np
 
 from runkit.console import say
 from runkit.rundir import Record
+from skipnet.intervals import paired_interval
 from skipnet.lm.evaluation import Evaluation, read_exam
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.policies import SkipDecode
 from skipnet.lm.report.shuffling import shuffled_answers, shuffled_losses
-from skipnet.lm.tasks.metrics import paired_interval, score_of
+from skipnet.lm.tasks.metrics import score_of
 from skipnet.lm.trained import THRESHOLDS, TrainedRun
 from skipnet.lm.training.choice import name_of, settings_of
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from runkit.rundir import Record
 from skipnet.hub import model_folder
+from skipnet.intervals import paired_interval
 from skipnet.lm.evaluation import Evaluation, Exam
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.policies import RUN, SKIP, threshold_table
-from skipnet.lm.tasks.metrics import paired_interval
 from skipnet.lm.trained import TrainedRun
 from skipnet.lm.training.objectives import predict
 from skipnet.lm.training.packing import Encoded, Packer, row_length

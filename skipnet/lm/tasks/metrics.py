@@ -3,7 +3,7 @@
 That makes a bootstrap sample a weighted sum.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Int
@@ -12,7 +12,6 @@ from sacrebleu.metrics import BLEU
 from skipnet.lm.tasks.task import Task
 
 Counts = Int[np.ndarray, "examples counts"]
-BOOTSTRAP_SAMPLES = 2000
 
 
 def counts_of(task: Task, predictions: Sequence[str], answers: Sequence[str]) -> Counts:
@@ -53,14 +52,3 @@ def majority_score(task: Task, answers: Sequence[str]) -> float:
     """Of always giving the commonest answer."""
     commonest = max(task.words, key=answers.count)
     return score_of(task, counts_of(task, [commonest] * len(answers), answers))
-
-
-def paired_interval(
-    score: Callable[[np.ndarray], float], first: np.ndarray, second: np.ndarray
-) -> tuple[float, float]:
-    """A 95% bootstrap interval for the first score less the second, on the same examples."""
-    rng = np.random.default_rng(0)
-    samples = (rng.integers(len(first), size=len(first)) for _ in range(BOOTSTRAP_SAMPLES))
-    gaps = [score(first[rows]) - score(second[rows]) for rows in samples]
-    low, high = np.percentile(gaps, [2.5, 97.5])
-    return float(low), float(high)

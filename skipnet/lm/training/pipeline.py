@@ -81,7 +81,7 @@ def train(
         for name, stage in stages_of(settings).items():
             if name in wanted and not run.finished(name):
                 trainer, model = loaded()
-                run.stage_path(name).mkdir(parents=True, exist_ok=True)
+                run.stage(name).path.mkdir(parents=True, exist_ok=True)
                 result = trainer.run(name, model.holding(run.tuned(stage.parent)), run.stage(name))
                 run.stage(name).finish(result)
                 shutil.rmtree(run.stage(name).checkpoints, ignore_errors=True)

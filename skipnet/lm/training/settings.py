@@ -1,11 +1,11 @@
 """What a user can choose about training. Importing this does not import JAX."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from runkit.settings import Fraction, Positive
+from runkit.settings import Fraction, Positive, part_of
 from skipnet.lm.settings import MAX_ROWS
 from skipnet.settings import Precision
 
@@ -124,12 +124,8 @@ class Recipe(ChoiceSettings, TrainSettings):
 
 def arguments_of(recipe: Recipe) -> dict[str, Any]:
     """As `train` takes them."""
-
-    def part(kind: type) -> Any:
-        return kind(**{field.name: getattr(recipe, field.name) for field in fields(kind)})
-
     return {
-        "settings": part(TrainSettings),
-        "choice": part(ChoiceSettings),
+        "settings": part_of(recipe, TrainSettings),
+        "choice": part_of(recipe, ChoiceSettings),
         "stages": recipe.stages,
     }

@@ -82,6 +82,8 @@ def test_a_restricted_head_picks_the_best_of_its_tokens(tiny, reference):
     written = tiny.restricted_to(["the quick", " brown fox"]).generate(prompt, max_new_tokens=12)
     others = sorted(set(range(260)) - allowed)
     assert written.token_ids == expected_tokens(reference, prompt, suppress_tokens=others)
+    verified = tiny.verified_by(tiny).restricted_to(["the quick", " brown fox"])
+    assert verified.generate(prompt, max_new_tokens=12).token_ids == written.token_ids
 
 
 def test_perplexity_is_transformers_loss(tiny, reference):

@@ -5,7 +5,8 @@ import pytest
 import sacrebleu
 from sklearn import metrics
 
-from skipnet.lm.tasks.metrics import counts_of, majority_score, paired_interval, score_of, scores_of
+from skipnet.intervals import paired_interval
+from skipnet.lm.tasks.metrics import counts_of, majority_score, score_of, scores_of
 from skipnet.lm.tasks.reading import read_examples
 from skipnet.lm.tasks.task import Task, task_named
 

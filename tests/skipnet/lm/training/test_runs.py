@@ -5,17 +5,18 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from runkit.errors import UserError
 from skipnet.lm.api import ChoiceSettings, TrainedRun, evaluate, write_report
 from skipnet.lm.policies import threshold_table
 from skipnet.lm.prompts import batch_of
-from skipnet.lm.report.page import render
 from skipnet.lm.training.choice import fastest_within
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.stages import stages_of
 from skipnet.lm.training.tunable import load_tunable
+from skipnet.pages import write_page
 from tests.helpers import command
 from tests.skipnet.lm.training.toy import TOY, train_toy
 from tests.skipnet.tiny import random_prompts, save_tiny
@@ -151,4 +152,5 @@ def test_the_report_has_every_baseline_and_keeps_names_as_text(toy_run, toy_data
     assert 0 < report["shuffled_losses"]["own"] < 0.3
     assert all(report["reinforce"].values())
     assert json.loads((tmp_path / "r.json").read_text())["rows"] == report["rows"]
-    assert "<script>" not in render(report | {"task": "<script>"})
+    write_page(tmp_path / "r.html", "lm/report/page.html", report | {"task": "<script>"}, Figure())
+    assert "&lt;script&gt;" in (tmp_path / "r.html").read_text()

@@ -1,0 +1,1 @@
+"""Prunes and quantises a pretrained ResNet into a smaller, faster ONNX file."""

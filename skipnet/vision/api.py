@@ -1,0 +1,25 @@
+"""skipnet.vision from Python."""
+
+from skipnet.vision.classifier import Classifier, Guess
+from skipnet.vision.evaluation import evaluate, in_jax
+from skipnet.vision.export import to_onnx
+from skipnet.vision.model import Model
+from skipnet.vision.pipeline import compress, load_recipe
+from skipnet.vision.report.page import write_report
+from skipnet.vision.runs import CompressedRun, load_model
+from skipnet.vision.settings import CompressSettings
+
+__all__ = [
+    "Classifier",
+    "CompressSettings",
+    "CompressedRun",
+    "Guess",
+    "Model",
+    "compress",
+    "evaluate",
+    "in_jax",
+    "load_model",
+    "load_recipe",
+    "to_onnx",
+    "write_report",
+]

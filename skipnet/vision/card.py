@@ -1,0 +1,40 @@
+"""What a model needs beside its weights: how to prepare an image, and what its outputs mean."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from runkit.settings import Positive
+
+MAX_SIZE = 1024
+Side = Annotated[int, Field(ge=16, le=MAX_SIZE)]
+Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+"""In the order of Pillow's codes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """Resize the shorter side, crop the centre, scale RGB to 0..1, and standardise."""
+
+    resize: Annotated[int, Field(ge=16, le=2 * MAX_SIZE)] = 256
+    size: Side = 224
+    stretch: bool = False
+    """Resize both sides, whatever the image's shape."""
+    interpolation: Interpolation = "bicubic"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+
+    def standardised(self, pixels: Any) -> Any:
+        """From bytes with channels last, in NumPy or in JAX."""
+        scale = 1 / (255 * np.array(self.std, np.float32))
+        return (pixels.astype(np.float32) - 255 * np.array(self.mean, np.float32)) * scale
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    preprocessing: Preprocessing
+    classes: tuple[str, ...]
+    imagenet: bool = False
+    """The classes are ImageNet's thousand in their usual order, so WordNet ids name them too."""

@@ -1,0 +1,45 @@
+"""python -m skipnet vision compress"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runkit.command import RecipeOptions, Result
+from runkit.errors import UserError
+from runkit.settings import part_of
+from runkit.text_table import table
+from skipnet.vision.settings import CompressSettings
+
+_SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(CompressSettings, RecipeOptions):
+    """Prune and quantise a ResNet into RUN/model.onnx. The same command resumes a run."""
+
+    data: str | None = None
+    """A folder with train/ and val/, each of class folders; or a tensorflow-datasets name."""
+    out: Path | None = None
+    """The run directory."""
+    judge: Path | None = None
+    """With no --prune: class folders on which to judge, instead of a fifth of train/."""
+
+
+def main(flags: Flags) -> Result:
+    if flags.data is None or flags.out is None:
+        raise UserError("give --data, the images, and --out, the folder for the run")
+    from skipnet.vision.pipeline import compress
+
+    return compress(part_of(flags, CompressSettings), flags.data, flags.out, judge=flags.judge)
+
+
+def describe(result: Result) -> str:
+    rows = {"dense": result["dense"], "compressed": result}
+    lines = [
+        table({name: {key: row[key] for key in _SHOWN if key in row} for name, row in rows.items()})
+    ]
+    if "loss" in result:
+        lines.append(
+            "judged by {judged_by} on {judged_images} held-out images, it loses {loss:.1f} points, "
+            "and at most {loss_bound:.1f}".format(**result)
+        )
+    return "\n".join([*lines, f"wrote {result['onnx']}"])

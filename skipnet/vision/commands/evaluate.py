@@ -1,0 +1,39 @@
+"""python -m skipnet vision evaluate"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from runkit.command import Options, Result
+from runkit.errors import UserError
+from runkit.text_table import table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Options):
+    """Measure the accuracy, size and speed of a run or of a pretrained model."""
+
+    data: str
+    """Class folders, a folder that holds val/, or a tensorflow-datasets name."""
+    run: Path | None = None
+    model: str | None = None
+    """A Hugging Face name or a model's folder."""
+    dense: bool = False
+    """Measure the model that the run started from, after any fine-tuning."""
+    engine: Literal["onnx", "jax"] = "onnx"
+    batch_size: int = 8
+
+
+def main(flags: Flags) -> Result:
+    if (flags.run is None) == (flags.model is None) or (flags.dense and not flags.run):
+        raise UserError("give either --model NAME or --run RUN; --dense needs a run")
+    from skipnet.vision.evaluation import evaluate
+    from skipnet.vision.runs import CompressedRun
+
+    run = flags.run and CompressedRun.open(flags.run)
+    model = (run.dense() if flags.dense else run.model()) if run else str(flags.model)
+    return evaluate(model, flags.data, engine=flags.engine, batch_size=flags.batch_size)
+
+
+def describe(result: Result) -> str:
+    return table({key: {"": value} for key, value in result.items()}).lstrip(" \n")

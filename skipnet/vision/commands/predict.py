@@ -1,0 +1,61 @@
+"""python -m skipnet vision predict"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from runkit.command import Options, Result
+from runkit.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags(Options):
+    """Name what images show."""
+
+    images: Positional[tuple[Path, ...]]
+    """Files, or folders to search."""
+    run: Path | None = None
+    """A run, or its model.onnx."""
+    model: str | None = None
+    """A Hugging Face name or a model's folder, run in float32."""
+    top: int = 5
+    """How many classes to give for each image."""
+
+
+def main(flags: Flags) -> Result:
+    if (flags.run is None) == (flags.model is None):
+        raise UserError("give either --run RUN or --model NAME")
+    from skipnet.vision.classifier import Classifier
+    from skipnet.vision.data.reading import image_files
+
+    files = [
+        file for path in flags.images for file in (image_files(path) if path.is_dir() else [path])
+    ]
+    if not files:
+        raise UserError("found no images; give image files, or folders that hold some")
+    if flags.run:
+        classifier = Classifier.open(flags.run)
+    else:
+        from skipnet.vision.export import to_onnx
+        from skipnet.vision.runs import load_model
+
+        classifier = Classifier.of_onnx(to_onnx(load_model(str(flags.model))))
+    return {
+        "predictions": [
+            {
+                "file": str(file),
+                "label": guesses[0].label,
+                "top": [guess._asdict() for guess in guesses],
+            }
+            for file, guesses in zip(files, classifier.predict(files, flags.top), strict=True)
+        ]
+    }
+
+
+def describe(result: Result) -> str:
+    return "\n".join(
+        f"{found['file']}: "
+        + "; ".join("{label} {probability:.0%}".format(**guess) for guess in found["top"])
+        for found in result["predictions"]
+    )

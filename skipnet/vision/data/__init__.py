@@ -1,0 +1,1 @@
+"""Files in, labelled pixels out. Importing this does not import JAX."""

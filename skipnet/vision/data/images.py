@@ -1,0 +1,85 @@
+"""Labelled images, which are decoded when they are asked for."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from jaxtyping import Int, UInt8
+
+from runkit.console import progress_bar
+from runkit.errors import UserError
+from runkit.prefetch import prefetch
+from skipnet.vision.card import Card, Preprocessing
+from skipnet.vision.data.labels import outputs_for
+from skipnet.vision.data.pictures import Source, centred, open_picture
+
+Batch = UInt8[np.ndarray, "images size size 3"]
+THREADS = min(32, os.cpu_count() or 1)
+
+
+@dataclass(frozen=True)
+class Images:
+    origin: str
+    """For messages."""
+    sources: Sequence[Source]
+    labels: Int[np.ndarray, " images"]
+    classes: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    def take(self, indices: Sequence[int] | np.ndarray) -> "Images":
+        return replace(
+            self, sources=[self.sources[i] for i in indices], labels=self.labels[indices]
+        )
+
+    def sample(self, count: int, seed: int) -> "Images":
+        return self.take(np.random.default_rng(seed).permutation(len(self))[:count])
+
+    def card_from(self, card: Card) -> Card:
+        """The same card if its model knows all these classes; otherwise one for just these."""
+        if len(outputs_for(self.classes, card)) == len(self.classes):
+            return card
+        if len(self.classes) < 2:
+            raise UserError(
+                f"{self.origin}: has one class, which the model does not know; give two or more"
+            )
+        return replace(card, classes=self.classes, imagenet=False)
+
+    def labelled_for(self, card: Card) -> "Images":
+        """With labels that index the model's outputs."""
+        if self.classes == card.classes:
+            return self
+        outputs = outputs_for(self.classes, card)
+        if unknown := [name for name in self.classes if name not in outputs]:
+            known = (
+                "WordNet ids such as n01440764" if card.imagenet else ", ".join(card.classes[:20])
+            )
+            raise UserError(
+                f"{self.origin}: the model has no class {unknown[0]!r}; its classes are {known}"
+            )
+        labels = np.array([outputs[name] for name in self.classes])[self.labels]
+        return replace(self, labels=labels, classes=card.classes)
+
+    def digests(self) -> list[bytes]:
+        """Of each image's pixels. Reading them all finds a broken file before any long work."""
+        found = prefetch(_digest, self.sources, ahead=4 * THREADS, threads=THREADS)
+        return list(progress_bar(found, desc="checking images", total=len(self)))
+
+
+def batches(sources: Sequence[Source], preprocessing: Preprocessing, size: int) -> Iterator[Batch]:
+    """Centre crops. The last batch may be short."""
+    starts = range(0, len(sources), size)
+    load = partial(_stacked, preprocessing)
+    return prefetch(load, (sources[i : i + size] for i in starts), ahead=THREADS, threads=THREADS)
+
+
+def _stacked(preprocessing: Preprocessing, sources: Sequence[Source]) -> Batch:
+    return np.stack([centred(source, preprocessing) for source in sources])
+
+
+def _digest(source: Source) -> bytes:
+    return hashlib.blake2b(open_picture(source).tobytes(), digest_size=12).digest()

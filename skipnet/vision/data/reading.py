@@ -1,0 +1,145 @@
+"""Datasets from class folders or from tensorflow-datasets."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from runkit.console import say
+from runkit.errors import UserError
+from skipnet.vision.data.images import Images
+from skipnet.vision.data.labels import class_key
+from skipnet.vision.data.pictures import IMAGE_FILE
+
+MAX_IMAGES = 20_000_000
+_TRAIN, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "dev", "test")
+_LITTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+_ONE_READER = threading.Lock()
+"""An ArrayRecord file must not be read from two threads at once."""
+T = TypeVar("T")
+
+
+class Dataset(NamedTuple):
+    train: Images
+    validation: Images | None
+
+
+def read_dataset(data: str | Path) -> Dataset:
+    """A folder with train/ and perhaps val/, a folder of classes, or a tensorflow-datasets name."""
+    splits, read = _splits(data)
+    if (train := _first(splits, _TRAIN)) is None:
+        raise UserError(f"{data}: has no train split, only {', '.join(splits)}")
+    validation = _first(splits, _VALIDATION)
+    return Dataset(read(train), None if validation is None else read(validation))
+
+
+def read_images(data: str | Path) -> Images:
+    """A folder of classes, or the validation split of what `read_dataset` takes."""
+    splits, read = _splits(data)
+    return read(
+        _first(splits, _VALIDATION) or _first(splits, _TRAIN) or next(iter(splits.values()))
+    )
+
+
+def image_files(folder: Path) -> list[Path]:
+    """At any depth, in a fixed order."""
+    files = list(_files(folder))
+    if others := [path for path in files if not IMAGE_FILE.fullmatch(path.name)]:
+        say(f"passing over {len(others)} file(s) with no image's extension, such as {others[0]}")
+    return [path for path in files if IMAGE_FILE.fullmatch(path.name)]
+
+
+def _splits(data: str | Path) -> tuple[Mapping[str, Any], Any]:
+    """Each split by name, and the function that reads one."""
+    if not (folder := Path(data).expanduser()).is_dir():
+        return _tfds_splits(str(data)), _read_source
+    inside = {path.name.casefold(): path for path in _entries(folder) if path.is_dir()}
+    # A class can be called train, but then it holds images and not further folders.
+    splits = {
+        name: inside[name]
+        for name in (*_TRAIN, *_VALIDATION)
+        if name in inside and any(path.is_dir() for path in _entries(inside[name]))
+    }
+    return splits or {"train": folder}, _read_class_folders
+
+
+def _first(splits: Mapping[str, T], names: tuple[str, ...]) -> T | None:
+    return next((splits[name] for name in names if name in splits), None)
+
+
+def _read_class_folders(folder: Path) -> Images:
+    entries = _entries(folder)
+    if loose := [path for path in entries if IMAGE_FILE.fullmatch(path.name) and path.is_file()]:
+        raise UserError(f"{loose[0]}: has no class; put each image in a folder named for its class")
+    classes: dict[str, tuple[str, list[Path]]] = {}
+    total = 0
+    for path in filter(Path.is_dir, entries):
+        if files := image_files(path):
+            classes.setdefault(class_key(path.name), (path.name, []))[1].extend(files)
+        if (total := total + len(files)) > MAX_IMAGES:
+            raise UserError(f"{folder}: has over {MAX_IMAGES:,} images; give a part of it")
+    if not classes:
+        raise UserError(f"{folder}: has no images; give a folder that holds one for each class")
+    names, groups = zip(*(classes[key] for key in sorted(classes)), strict=True)
+    labels = np.repeat(np.arange(len(names)), [len(files) for files in groups])
+    return Images(str(folder), [path for files in groups for path in files], labels, names)
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not _LITTER.fullmatch(path.name))
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if not _LITTER.fullmatch(name))
+        yield from (Path(parent, name) for name in sorted(files) if not _LITTER.fullmatch(name))
+
+
+def _tfds_splits(name: str) -> Mapping[str, Any]:
+    if (
+        not re.fullmatch(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?", name)
+        or Path(Path(name).parts[0]).exists()
+    ):
+        raise UserError(f"{name}: not a folder; give class folders or a tensorflow-datasets name")
+    import tensorflow_datasets as tfds
+
+    try:
+        builder = tfds.builder(name, file_format="array_record")
+        with contextlib.redirect_stdout(sys.stderr):
+            builder.download_and_prepare()
+        keys = builder.info.supervised_keys or ("image", "label")
+        classes = tuple(builder.info.features[keys[1]].names)
+        whole = builder.as_data_source()
+        undecoded = builder.as_data_source(
+            deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+        )
+    except Exception as error:  # Its builders and their downloaders share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name}: neither a folder nor labelled images of tensorflow-datasets ({cause})"
+        ) from None
+    return {
+        split: (f"{name} {split}", whole[split], undecoded[split], keys, classes) for split in whole
+    }
+
+
+def _read_source(split: tuple) -> Images:
+    origin, whole, undecoded, (image, label), classes = split
+    labels = np.array([record[label] for record in undecoded])
+    if (labels < 0).any():
+        raise UserError(f"{origin}: has no labels; save its labelled images as class folders")
+    return Images(
+        origin, [partial(_field, whole, i, image) for i in range(len(whole))], labels, classes
+    )
+
+
+def _field(source: Any, index: int, key: str) -> np.ndarray:
+    with _ONE_READER:
+        return source[index][key]

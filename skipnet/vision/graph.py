@@ -1,0 +1,116 @@
+"""A ResNet's wiring as plain data. Running, pruning, quantising and exporting all walk it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+IMAGE, FEATURES, HEAD = "image", "features", "head"
+T = TypeVar("T")
+
+
+class Node(NamedTuple):
+    """A convolution is `relu(conv(source) + residual)`. A node's output has the node's name."""
+
+    name: str
+    source: str
+    op: Literal["conv", "max_pool", "mean_pool"] = "conv"
+    stride: int = 1
+    relu: bool = False
+    residual: str | None = None
+
+    @property
+    def block(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def branch(self) -> str:
+        """The name of the convolution's own output, before any residual is added."""
+        return f"{self.name}.branch" if self.residual else self.name
+
+
+Graph = tuple[Node, ...]
+
+
+def resnet_graph(stages: Sequence[Sequence[Sequence[int]]], projected: Iterable[str]) -> Graph:
+    """`stages` holds the strides of each block's convolutions; `projected` names the shortcuts."""
+    shortcuts = set(projected)
+    nodes = [Node("stem", IMAGE, stride=2, relu=True), Node("pool", "stem", "max_pool", 2)]
+    for stage, blocks in enumerate(stages, 1):
+        for index, strides in enumerate(blocks):
+            block = f"stage{stage}.{index}"
+            source = residual = nodes[-1].name
+            if f"{block}.shortcut" in shortcuts:
+                nodes.append(Node(f"{block}.shortcut", source, stride=max(strides)))
+                residual = nodes[-1].name
+            for number, stride in enumerate(strides, 1):
+                added = residual if number == len(strides) else None
+                nodes.append(Node(f"{block}.conv{number}", source, "conv", stride, True, added))
+                source = nodes[-1].name
+    return (*nodes, Node(FEATURES, nodes[-1].name, "mean_pool"), Node(HEAD, FEATURES))
+
+
+def walk(graph: Graph, images: T, step: Callable[[Node, T, T | None], T]) -> T:
+    """The last node's value, where `step(node, source, residual)` gives each node's."""
+    values = {IMAGE: images}
+    for index, node in enumerate(graph):
+        values[node.name] = step(node, values[node.source], values.get(node.residual or ""))
+        values = {name: values[name] for name in values.keys() & needed_after(graph, index)}
+    return values[graph[-1].name]
+
+
+def needed_after(graph: Graph, index: int) -> set[str | None]:
+    later = graph[index + 1 :]
+    return {graph[-1].name, *(node.source for node in later), *(node.residual for node in later)}
+
+
+def convolutions(graph: Graph) -> list[Node]:
+    return [node for node in graph if node.op == "conv"]
+
+
+def unpooled(graph: Graph) -> Graph:
+    """With the head at every position. It is linear, so the mean of its maps is the logits."""
+    return (*graph[:-2], graph[-1]._replace(source=graph[-2].source))
+
+
+def spaces(graph: Graph) -> dict[str, str]:
+    """For each output, the first one with the same channels. Those must be pruned together."""
+    found = {IMAGE: IMAGE}
+    for node in graph:
+        shared = node.residual if node.op == "conv" else node.source
+        found[node.name] = found[shared] if shared else node.name
+    return found
+
+
+def droppable_blocks(graph: Graph) -> dict[str, Node]:
+    """The blocks whose shortcut is the identity, each with its last node."""
+    projected = {node.block for node in graph if node.name.endswith(".shortcut")}
+    return {node.block: node for node in graph if node.residual and node.block not in projected}
+
+
+def without_block(graph: Graph, block: str) -> Graph:
+    last = droppable_blocks(graph)[block]
+
+    def rewired(node: Node) -> Node:
+        ends = {"source": node.source, "residual": node.residual}
+        return node._replace(**{end: last.residual for end in ends if ends[end] == last.name})  # type: ignore[arg-type]
+
+    return tuple(rewired(node) for node in graph if node.block != block)
+
+
+def last_stage(graph: Graph) -> str:
+    """What the names of its nodes start with."""
+    return graph[-3].name.partition(".")[0] + "."
+
+
+def class_specific(graph: Graph) -> frozenset[str]:
+    """The last stage and the head, where a channel answers to only a few classes."""
+    return frozenset(node.name for node in graph if node.name.startswith(last_stage(graph))) | {
+        HEAD
+    }
+
+
+def positions(graph: Graph, size: int) -> dict[str, int]:
+    """The height times the width of each output, for a square image."""
+    sides = {IMAGE: size}
+    for node in graph:
+        sides[node.name] = 1 if node.op == "mean_pool" else -(-sides[node.source] // node.stride)
+    return {name: side**2 for name, side in sides.items()}

@@ -1,0 +1,109 @@
+"""A network with its card and, once it is quantised, its grids; and the file that holds them."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from runkit.errors import UserError
+from runkit.files import replacing
+from runkit.settings import as_plain, parse
+from skipnet.vision.card import Card, Preprocessing
+from skipnet.vision.data.images import Batch, Images, batches
+from skipnet.vision.graph import Node
+from skipnet.vision.quantisation.grids import Grid, Quantisation, rounded_network, simulated
+from skipnet.vision.resnet import ResNet
+
+BATCH = 8
+"""Images in a pass. More would only spill out of a CPU's caches."""
+
+
+@dataclass(frozen=True)
+class Model:
+    network: ResNet
+    card: Card
+    quantisation: Quantisation | None = None
+
+    @property
+    def macs(self) -> int:
+        return self.network.macs(self.card.preprocessing.size)
+
+    def dequantised(self) -> "Model":
+        """In float32, with the weights as they were rounded."""
+        return Model(jax.device_get(rounded_network(self.network, self.quantisation)), self.card)
+
+    def whole_batches(self, images: Images) -> Iterator[Batch]:
+        """Of one shape, so that one program serves: the last is filled with the first images."""
+        filled = images.take(np.resize(np.arange(len(images)), -(-len(images) // BATCH) * BATCH))
+        return batches(filled.sources, self.card.preprocessing, BATCH)
+
+    def logits(self, images: Images) -> Float[np.ndarray, "images classes"]:
+        """In float32, with any quantisation simulated."""
+        run = partial(
+            logits_of, self.card.preprocessing, *jax.device_put((self.network, self.quantisation))
+        )
+        return np.concatenate([run(batch) for batch in self.whole_batches(images)])[: len(images)]
+
+    def save(self, path: Path) -> None:
+        arrays = {
+            _key(key): np.ascontiguousarray(leaf).reshape(leaf.shape)
+            for key, leaf in jax.tree.leaves_with_path(jax.device_get(self._tree))
+        }
+        description = {"graph": self.network.graph, "card": as_plain(self.card)}
+        with replacing(path) as file:
+            file.write_bytes(save(arrays, {"model": json.dumps(description)}))
+
+    @classmethod
+    def load(cls, path: Path) -> "Model":
+        parts: dict[str, Any] = {}
+        try:
+            with safe_open(path, "numpy") as file:
+                description = json.loads(file.metadata()["model"])
+                for key in file.keys():  # noqa: SIM118  (not a dict)
+                    part, name, field = key.split("/")
+                    parts.setdefault(part, {}).setdefault(name, {})[field] = file.get_tensor(key)
+            convs = {name: (x["weight"], x["bias"]) for name, x in parts["convs"].items()}
+            network = ResNet(tuple(Node(*node) for node in description["graph"]), convs)
+            quantisation = _quantisation_of(parts) if "weights" in parts else None
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path}: damaged ({error!r}); restore it") from None
+        return cls(network, parse(Card, description["card"], path), quantisation)
+
+    @property
+    def _tree(self) -> dict[str, Any]:
+        convs = {name: {"weight": w, "bias": b} for name, (w, b) in self.network.arrays.items()}
+        if self.quantisation is None:
+            return {"convs": convs}
+        means = {name: {"mean": mean} for name, mean in self.quantisation.means.items()}
+        return self.quantisation._asdict() | {"convs": convs, "means": means}
+
+
+@partial(jax.jit, static_argnums=0)
+def logits_of(
+    preprocessing: Preprocessing, network: ResNet, quantisation: Quantisation | None, pixels: Batch
+) -> Float[Array, "images classes"]:
+    network, edit = simulated(network, quantisation)
+    return network(preprocessing.standardised(jnp.asarray(pixels)), edit)
+
+
+def _quantisation_of(parts: dict[str, Any]) -> Quantisation:
+    weights, activations = (
+        {name: Grid(**fields) for name, fields in parts[part].items()}
+        for part in ("weights", "activations")
+    )
+    return Quantisation(
+        weights, activations, {name: x["mean"] for name, x in parts["means"].items()}
+    )
+
+
+def _key(path: tuple) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")

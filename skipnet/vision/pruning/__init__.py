@@ -1,0 +1,1 @@
+"""Ranking channels and blocks, removing them, and repairing what is left."""

@@ -1,0 +1,135 @@
+"""Refits each layer of a cut network, by least squares, to the outputs that it had before.
+
+Layers are fitted in order, each on what the fitted ones before it really give, so each also makes
+up for their errors and for any dropped block.
+"""
+
+import math
+from collections.abc import Container, Iterable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from runkit.console import progress_bar
+from skipnet.vision.data.images import Images
+from skipnet.vision.graph import IMAGE, Graph, Node, needed_after, spaces, unpooled
+from skipnet.vision.model import Model
+from skipnet.vision.pruning.cutting import Cut, removed
+from skipnet.vision.pruning.least_squares import Rows, refit
+from skipnet.vision.resnet import Maps, ResNet, apply
+
+MOST_ROWS, ROWS_PER_INPUT = 24_000, 64
+"""Positions on which a layer is fitted."""
+STORED = jnp.bfloat16
+
+
+def reconstructed(model: Model, cut: Cut, images: Images, spared: Container[str] = ()) -> ResNet:
+    """A layer in `spared` is refitted only if it has lost inputs."""
+    smaller = removed(model.network, cut)
+    old, new = model.network.arrays, smaller.arrays
+    standardised = jax.jit(lambda x: model.card.preprocessing.standardised(x).astype(STORED))
+    inputs = [standardised(pixels) for pixels in model.whole_batches(images)]
+    before, after = _Pass(model.network.graph, inputs), _Pass(smaller.graph, inputs)
+    space_of, changed = spaces(before.graph), False
+
+    for node in progress_bar(before.graph, desc="reconstructing"):
+        own, arrays = after.node(node.name), jax.device_put(old.get(node.name))
+        narrowed = node.name in new and new[node.name][0].shape[2] < old[node.name][0].shape[2]
+        changed = changed or narrowed or own is None
+        sums = before.sums(node, arrays)
+        if own is not None:
+            if narrowed or (changed and arrays is not None and node.name not in spared):
+                kept = cut.kept.get(space_of[node.name], np.arange(len(arrays[1])))
+                new[own.name] = _refitted(own, new[own.name], after.inputs(own), sums, kept)
+            after.advance(own, after.sums(own, jax.device_put(new.get(own.name))))
+        before.advance(node, sums)
+    return ResNet(smaller.graph, new)
+
+
+class _Pass:
+    """All the images, taken through a network one node at a time."""
+
+    def __init__(self, graph: Graph, images: list[Maps]) -> None:
+        self.graph, self._values = unpooled(graph), {IMAGE: list(images)}
+
+    def node(self, name: str) -> Node | None:
+        return next((node for node in self.graph if node.name == name), None)
+
+    def inputs(self, node: Node) -> list[tuple[Maps, Maps | None]]:
+        sources = self._values[node.source]
+        residuals = self._values[node.residual] if node.residual else [None] * len(sources)
+        return list(zip(sources, residuals, strict=True))
+
+    def sums(self, node: Node, arrays: tuple | None) -> list[Maps]:
+        """The node's outputs before its ReLU. Inputs that are needed no more are freed."""
+        inputs, needed = self.inputs(node)[::-1], needed_after(self.graph, self.graph.index(node))
+        self._values = {name: maps for name, maps in self._values.items() if name in needed}
+        return [
+            _sum(_anonymous(node), arrays, *inputs.pop()).block_until_ready()
+            for _ in range(len(inputs))
+        ]
+
+    def advance(self, node: Node, sums: list[Maps]) -> None:
+        self._values[node.name] = [_relu(maps) for maps in sums] if node.relu else sums
+
+
+def _anonymous(node: Node) -> Node:
+    """Nodes that differ only in name share a compiled program."""
+    return Node("", "", node.op, node.stride)
+
+
+_relu = jax.jit(jax.nn.relu, donate_argnums=0)
+
+
+@partial(jax.jit, static_argnums=0)
+def _sum(node: Node, arrays: tuple | None, x: Maps, residual: Maps | None) -> Maps:
+    return apply(node, arrays, x, residual, dtype=STORED).astype(STORED)
+
+
+def _refitted(
+    node: Node,
+    arrays: tuple,
+    inputs: list[tuple[Maps, Maps | None]],
+    targets: list[Maps],
+    kept: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    weight, bias = arrays
+    matrix, shape, rng = (
+        weight.reshape(-1, len(bias)),
+        targets[0].shape[:3],
+        np.random.default_rng(0),
+    )
+    count = math.ceil(min(MOST_ROWS, ROWS_PER_INPUT * len(matrix)) / len(inputs))
+    places = [
+        np.unravel_index(np.sort(rng.permutation(math.prod(shape))[:count]), shape) for _ in inputs
+    ]
+
+    def gathered(batches: Iterable, side: int = 1, stride: int = 1) -> np.ndarray:
+        parts = [
+            _windows_at(np.asarray(x), at, side, stride)
+            for x, at in zip(batches, places, strict=True)
+        ]
+        return np.concatenate(parts).astype(np.float32)
+
+    sources, residuals = zip(*inputs, strict=True)
+    rows = Rows(
+        gathered(sources, len(weight), node.stride),
+        gathered(residuals) if node.residual else 0,
+        gathered(targets).take(kept, axis=1),
+    )
+    matrix, bias = refit(matrix, bias, rows, node.relu)
+    return matrix.reshape(weight.shape), bias
+
+
+def _windows_at(
+    maps: np.ndarray, places: tuple[np.ndarray, ...], side: int, stride: int
+) -> np.ndarray:
+    """The kernel's inputs for a few output positions, without making those of the others."""
+    image, top, left = (index[:, None, None] for index in places)
+    offsets = np.arange(side) - side // 2
+    y, x = top * stride + offsets[:, None], left * stride + offsets
+    windows = maps[image, y % maps.shape[1], x % maps.shape[2]]
+    windows[(y < 0) | (y >= maps.shape[1]) | (x < 0) | (x >= maps.shape[2])] = 0
+    return windows.reshape(len(windows), -1)

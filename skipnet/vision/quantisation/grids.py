@@ -1,0 +1,83 @@
+"""The integer grids of weights and activations, and a float network that behaves as if on them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from skipnet.vision.graph import Node, convolutions
+from skipnet.vision.resnet import Edit, Maps, ResNet, unedited
+
+
+class Grid(NamedTuple):
+    """A value is `scale * (integer - zero)`, for an integer from `low` to `high`.
+
+    The bounds are arrays too, so that another bit width needs no new program.
+    """
+
+    scale: Any
+    zero: Any
+    low: Any
+    high: Any
+
+    @classmethod
+    def signed(cls, scale: np.ndarray, bits: int) -> "Grid":
+        """For weights. -128 is left out, since some int8 kernels overflow on it."""
+        half = 2 ** (bits - 1)
+        return cls(*map(np.float32, (scale, 0, max(-half, -127), half - 1)))
+
+    @property
+    def bits(self) -> int:
+        return int(self.high - self.low).bit_length()
+
+    def integers(self, x: Any) -> Any:
+        """As floats, in NumPy or in JAX. Halves round to even, as in ONNX."""
+        return ((x / self.scale).round() + self.zero).clip(self.low, self.high)
+
+    def values(self, integers: Any) -> Any:
+        return (integers - self.zero) * self.scale
+
+    def nearest(self, x: Array) -> Array:
+        """Its gradient passes straight through the rounding, and stops at the grid's ends."""
+        inside = jnp.clip(x, self.values(self.low), self.values(self.high))
+        return inside + jax.lax.stop_gradient(self.values(self.integers(x)) - inside)
+
+
+class Quantisation(NamedTuple):
+    weights: dict[str, Grid]
+    """With a scale for each output channel."""
+    activations: dict[str, Grid]
+    means: dict[str, Any]
+    """Of each convolution's input channels."""
+
+    def bias_grid(self, node: Node) -> Grid:
+        """That of the accumulator."""
+        return Grid(
+            self.activations[node.source].scale * self.weights[node.name].scale, 0, -(2**30), 2**30
+        )
+
+    def rounded(self, node: Node, weight: Array, bias: Array) -> tuple[Array, Array]:
+        """The bias takes up the mean effect of the weight's rounding."""
+        nearest = self.weights[node.name].nearest(weight)
+        corrected = bias - self.means[node.name] @ (nearest - weight).sum((0, 1))
+        return nearest, self.bias_grid(node).nearest(corrected)
+
+
+def simulated(network: ResNet, quantisation: Quantisation | None) -> tuple[ResNet, Edit]:
+    """The network with rounded weights, and the edit that rounds its activations."""
+    if quantisation is None:
+        return network, unedited
+
+    def edit(name: str, maps: Maps) -> Maps:
+        return quantisation.activations[name].nearest(maps)
+
+    arrays, nodes = network.arrays, convolutions(network.graph)
+    rounded = {node.name: quantisation.rounded(node, *arrays[node.name]) for node in nodes}
+    return ResNet(network.graph, rounded), edit
+
+
+@jax.jit
+def rounded_network(network: ResNet, quantisation: Quantisation | None) -> ResNet:
+    return simulated(network, quantisation)[0]

@@ -1,0 +1,1 @@
+"""Runs beside their dense model: the measurements, the plot and the page."""

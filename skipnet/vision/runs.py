@@ -1,0 +1,79 @@
+"""A run directory: its finished models, and the stages on the way to them."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from runkit.errors import UserError
+from runkit.files import replacing
+from runkit.rundir import MANIFEST, Record, RunDirectory
+from skipnet.vision.classifier import ONNX_FILE
+from skipnet.vision.export import to_onnx
+from skipnet.vision.model import Model
+from skipnet.vision.pretrained import load_pretrained
+
+SYSTEM = "skipnet.vision"
+_MODEL, _DENSE = "model.safetensors", "dense.safetensors"
+
+
+@dataclass(frozen=True)
+class CompressedRun:
+    directory: RunDirectory
+
+    @classmethod
+    def open(cls, path: str | Path) -> "CompressedRun":
+        run = cls(RunDirectory.open(Path(path).expanduser(), SYSTEM))
+        if run.directory.summary() is None:
+            raise UserError(f"{path}: is unfinished; run its compress command again")
+        return run
+
+    @property
+    def onnx(self) -> Path:
+        return self.directory.path / ONNX_FILE
+
+    def model(self) -> Model:
+        return Model.load(self.directory.path / _MODEL)
+
+    def dense(self) -> Model:
+        """What was compressed: the starting model, fine-tuned if the classes were new."""
+        return Model.load(self.directory.path / _DENSE)
+
+    def stage(self, name: str, make: Callable[[RunDirectory], Model]) -> Model:
+        """What `make` gives, which is called only if an earlier process has not finished it."""
+        stage = self.directory.stage(name)
+        if stage.summary() is None:
+            began, earlier = time.perf_counter(), sum(r["seconds"] for r in stage.read_log()[-1:])
+            stage.path.mkdir(parents=True, exist_ok=True)
+            make(stage).save(stage.path / _MODEL)
+            stage.finish({"seconds": earlier + time.perf_counter() - began})
+            stage.drop_training_state()
+        # Read back even when fresh: the layout of arrays in memory changes the order of sums.
+        return Model.load(stage.path / _MODEL)
+
+    def noted(self, name: str, measure: Callable[[], Record]) -> Record:
+        """A measurement, taken once."""
+        stage = self.directory.stage(name)
+        if (record := stage.summary()) is None:
+            began = time.perf_counter()
+            stage.finish(record := measure() | {"seconds": time.perf_counter() - began})
+        return record
+
+    def seconds(self, name: str) -> float:
+        return (self.directory.stage(name).summary() or {}).get("seconds", 0)
+
+    def finish(self, dense: Model, model: Model, summary: Record) -> None:
+        dense.save(self.directory.path / _DENSE)
+        model.save(self.directory.path / _MODEL)
+        with replacing(self.onnx) as partial:
+            partial.write_bytes(to_onnx(model))
+        self.directory.finish(summary)
+        for path in self.directory.path.glob(f"stages/*/{_MODEL}"):
+            path.unlink()
+
+
+def load_model(name: str | Path) -> Model:
+    """A Hugging Face name, a model's folder, or a run."""
+    if (Path(name).expanduser() / MANIFEST).is_file():
+        return CompressedRun.open(name).model()
+    return Model(*load_pretrained(name))

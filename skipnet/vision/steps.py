@@ -1,0 +1,161 @@
+"""The steps of a compression. Each is a stage of the run, from one model to the next."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from runkit.rundir import Record, RunDirectory
+from runkit.settings import LoopSettings
+from skipnet.vision import training
+from skipnet.vision.data.images import Images
+from skipnet.vision.graph import class_specific, last_stage
+from skipnet.vision.head import with_new_head
+from skipnet.vision.model import Model
+from skipnet.vision.pruning.cutting import cost_of, plan_cut, removed
+from skipnet.vision.pruning.importance import by_fisher, by_magnitude
+from skipnet.vision.pruning.reconstruction import reconstructed
+from skipnet.vision.quantisation.calibration import calibrate
+from skipnet.vision.quantisation.widths import mixed_widths, uniform_widths
+from skipnet.vision.runs import CompressedRun
+from skipnet.vision.settings import FLOAT_BITS, CompressSettings
+
+FEWEST_IMAGES_PER_CLASS = 10
+SPARED_HARM = 20
+IMAGES_PER_MINUTE = 48
+"""Of a time budget: the most calibration images that it affords."""
+NEW_CLASS_LABEL_WEIGHT = 0.3
+FINETUNE_UNTIL = 0.3
+"""A share of the time budget."""
+AVERAGE_DECAY = 0.95
+
+
+@dataclass
+class Steps:
+    run: CompressedRun
+    settings: CompressSettings
+    images: Images
+    """Labelled for the dense model."""
+    start: Model
+    taken: list[str] = field(default_factory=list)
+    dense: Model = field(init=False)
+
+    def __post_init__(self) -> None:
+        """Makes the dense model, which is the first step of every compression."""
+        self.dense, s = self.start, self.settings
+        if self.images.classes != self.start.card.classes:
+            model = self._stage("head", lambda _: with_new_head(self.start, self.images, s.seed))
+            self.dense = self._trained(
+                "finetune", model, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL, 1
+            )
+
+    @property
+    def time_spent(self) -> float:
+        """As a share of the budget. It comes from the stages' records, so a resumed run agrees."""
+        return sum(map(self.run.seconds, self.taken)) / (
+            60 * (self.settings.max_minutes or math.inf)
+        )
+
+    def cost(self, model: Model) -> int:
+        return cost_of(model.network, self.settings.budget, model.card.preprocessing.size)
+
+    def cut(self, name: str, model: Model, share: float) -> Model:
+        """To `share` less than the dense model's cost. A quantised model stays quantised."""
+
+        def make(_: RunDirectory) -> Model:
+            s, plain = self.settings, model.dequantised()
+            seed, network = s.seed + len(self.taken), plain.network
+            if s.importance == "fisher":
+                importance = by_fisher(plain, self._sample(1 / 2, seed), seed)
+            else:
+                importance = by_magnitude(network)
+            if self._spared:
+                importance = importance.sparing(last_stage(network.graph), SPARED_HARM)
+            limit = (1 - share) * self.cost(self.dense)
+            cut = plan_cut(network, importance, s.budget, model.card.preprocessing.size, limit)
+            if s.reconstruct:
+                network = reconstructed(plain, cut, self._sample(1, seed), self._spared)
+            else:
+                network = removed(network, cut)
+            smaller = Model(network, model.card)
+            return smaller if model.quantisation is None else self._calibrated(smaller)
+
+        return self._stage(name, make)
+
+    def calibrated(self, name: str, model: Model) -> Model:
+        if model.quantisation is not None or self.settings.bits == FLOAT_BITS:
+            return model
+        return self._stage(name, lambda _: self._calibrated(model))
+
+    def retrained(
+        self, name: str, model: Model, epochs: float, until: float, sparse: bool = False
+    ) -> Model:
+        """By distillation from the dense model, until at most that share of the time budget."""
+        s = self.settings
+        rate = s.retrain_rate if model.quantisation is None else s.qat_rate
+        default = 0 if model.card.imagenet else NEW_CLASS_LABEL_WEIGHT
+        labels = default if s.label_weight is None else s.label_weight
+        return self._trained(name, model, epochs, rate, until, labels, s.sparsity_weight * sparse)
+
+    def noted(self, name: str, measure: Callable[[], Record]) -> Record:
+        self.taken.append(name)
+        return self.run.noted(name, measure)
+
+    def _trained(
+        self,
+        name: str,
+        model: Model,
+        epochs: float,
+        rate: float,
+        until: float,
+        labels: float,
+        sparsity: float = 0,
+    ) -> Model:
+        if not epochs or self.time_spent >= until:
+            return model
+        s = self.settings
+        loop = LoopSettings(
+            seed=s.seed + len(self.taken),
+            steps=math.ceil(epochs * len(self.images) / s.batch_size),
+            max_minutes=s.max_minutes and s.max_minutes * (until - self.time_spent),
+            learning_rate=rate,
+            weight_decay=0,
+            average_decay=AVERAGE_DECAY,
+        )
+        objective = training.Objective(
+            model.card.preprocessing, labels, s.rounding_weight, sparsity
+        )
+        teacher, spared = (self.dense.network, self._spared) if labels < 1 else (None, frozenset())
+        return self._stage(
+            name,
+            lambda directory: training.train(
+                model, teacher, self.images, objective, loop, s.batch_size, directory, spared
+            ),
+        )
+
+    def _calibrated(self, model: Model) -> Model:
+        s, images = self.settings, self._sample(1 / 4, self.settings.seed)
+        widths = (
+            mixed_widths(model, images, s.bits, s.mean_bits)
+            if s.mean_bits
+            else uniform_widths(model, s.bits)
+        )
+        return replace(model, quantisation=calibrate(model, images, widths, s.activation_bits))
+
+    def _sample(self, share: float, seed: int) -> Images:
+        affordable = IMAGES_PER_MINUTE * (self.settings.max_minutes or math.inf)
+        return self.images.sample(
+            max(8, int(share * min(self.settings.calibration_images, affordable))), seed
+        )
+
+    @property
+    def _spared(self) -> frozenset[str]:
+        spare = self.settings.spare_last_stage
+        if spare is None:
+            images = min(self.settings.calibration_images, len(self.images))
+            spare = images < FEWEST_IMAGES_PER_CLASS * len(self.dense.card.classes)
+        return class_specific(self.dense.network.graph) if spare else frozenset()
+
+    def _stage(self, name: str, make: Callable[[RunDirectory], Model]) -> Model:
+        model = self.run.stage(name, make)
+        self.taken.append(name)
+        return model

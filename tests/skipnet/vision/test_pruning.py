@@ -1,0 +1,91 @@
+import jax
+import numpy as np
+import pytest
+from sklearn.linear_model import LinearRegression, RidgeCV
+
+from skipnet.vision.api import Model
+from skipnet.vision.graph import droppable_blocks, spaces
+from skipnet.vision.head import PENALTIES, ridge
+from skipnet.vision.pruning.cutting import Cut, cost_of, least_cost, plan_cut, removed
+from skipnet.vision.pruning.importance import by_fisher, by_magnitude
+from skipnet.vision.pruning.least_squares import Rows, refit
+from skipnet.vision.pruning.reconstruction import reconstructed
+from skipnet.vision.resnet import ResNet
+from tests.skipnet.vision.small import SIZE, random_images
+
+
+@pytest.mark.parametrize("dropped", [(), ("stage1.1",)])
+def test_removing_channels_gives_the_outputs_of_masking_them(resnet, dropped):
+    network, rng = resnet.network, np.random.default_rng(len(dropped))
+    space_of = spaces(network.graph)
+    masks = {
+        space: rng.random(len(r.order)) < 0.6 for space, r in by_magnitude(network).channels.items()
+    }
+    silenced = {droppable_blocks(network.graph)[block].branch for block in dropped}
+
+    def masked(name, maps):
+        return 0 * maps if name in silenced else maps * masks.get(space_of.get(name), 1)
+
+    smaller = removed(
+        network, Cut({space: np.flatnonzero(mask) for space, mask in masks.items()}, dropped)
+    )
+    ours, expected = jax.jit(lambda x: (smaller(x), network(x, masked)))(random_images())
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+    assert smaller.parameters() < network.parameters() / 2
+
+
+@pytest.mark.parametrize("budget", ["macs", "parameters"])
+@pytest.mark.parametrize("share", [0.1, 0.45, 0.7])
+def test_a_cut_just_meets_its_budget_in_multiples_of_16(resnet, budget, share):
+    network = resnet.network
+    limit = (1 - share) * cost_of(network, budget, SIZE)
+    smaller = removed(network, plan_cut(network, by_magnitude(network), budget, SIZE, limit))
+    assert 0.7 * limit < cost_of(smaller, budget, SIZE) <= limit
+    assert all(
+        weight.shape[2] % 16 == 0 for name, (weight, _) in smaller.arrays.items() if name != "stem"
+    )
+
+
+def test_the_least_cost_is_where_cutting_ends(resnet):
+    network = resnet.network
+    smallest = removed(network, plan_cut(network, by_magnitude(network), "macs", SIZE, 0))
+    assert smallest.macs(SIZE) == least_cost(network, "macs", SIZE)
+
+
+def test_copied_channels_are_found_and_reconstruction_restores_them(resnet, colour_images):
+    name, arrays = "stage1.0.conv1", resnet.network.arrays
+    arrays[name] = tuple(
+        np.concatenate([x[..., :16], 3 * x[..., :16]], axis=-1) for x in arrays[name]
+    )
+    model = Model(ResNet(resnet.network.graph, arrays), resnet.card)
+    importance = by_fisher(model, colour_images, seed=0)
+    order, harms = importance.channels[name]
+    assert harms[16:].sum() < 1e-3 * harms[:16].sum()
+    assert list(importance.blocks(())) == ["stage1.1"] and importance.blocks(())["stage1.1"] > 0
+
+    cut, exact = Cut({name: np.sort(order[:16])}), model.logits(colour_images)
+    networks = removed(model.network, cut), reconstructed(model, cut, colour_images)
+    plain, refitted = (
+        np.square(Model(n, model.card).logits(colour_images) - exact).mean() for n in networks
+    )
+    assert refitted < plain / 100
+
+
+def test_with_many_rows_a_refit_is_least_squares():
+    rng = np.random.default_rng(0)
+    x, residual, matrix = (
+        rng.normal(1, 1, shape).astype(np.float32) for shape in ((4000, 6), (4000, 3), (6, 3))
+    )
+    target = x @ matrix + residual + rng.normal(size=residual.shape).astype(np.float32)
+    oracle = LinearRegression().fit(x, target - residual)
+    fitted, bias = refit(0 * matrix, np.zeros(3, np.float32), Rows(x, residual, target), relu=False)
+    np.testing.assert_allclose(x @ fitted + bias, oracle.predict(x), atol=0.15)
+
+
+def test_a_new_head_is_scikit_learns_ridge_with_leave_one_out():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 25))
+    y = x[:, :2] + rng.normal(size=(40, 2))
+    oracle = RidgeCV(PENALTIES * x.var(0).mean() * len(x)).fit(x, y)
+    weight, bias = ridge(x, y)
+    np.testing.assert_allclose(x @ weight + bias, oracle.predict(x), atol=1e-6)

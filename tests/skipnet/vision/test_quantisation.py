@@ -1,0 +1,121 @@
+from dataclasses import replace
+from functools import partial
+
+import jax
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from skipnet.vision.api import Classifier, Model, in_jax, to_onnx
+from skipnet.vision.quantisation.calibration import (
+    Observed,
+    activation_grid,
+    calibrate,
+    weight_grid,
+)
+from skipnet.vision.quantisation.grids import Grid
+from skipnet.vision.quantisation.integer import integer_convs, integer_logits
+from skipnet.vision.quantisation.widths import mixed_widths, sensitivities, uniform_widths
+from skipnet.vision.resnet import ResNet
+from tests.skipnet.vision.small import random_images
+
+
+def quantised(model, images, bits=8, activation_bits=8):
+    return replace(
+        model, quantisation=calibrate(model, images, uniform_widths(model, bits), activation_bits)
+    )
+
+
+def test_rounding_and_its_gradient_match_torch():
+    x = torch.linspace(-3, 3, 1001, requires_grad=True)
+    expected = torch.fake_quantize_per_tensor_affine(x, 0.25, 5, 0, 15)
+    expected.sum().backward()
+    values, slopes = jax.vmap(jax.value_and_grad(Grid(0.25, 5, 0, 15).nearest))(x.detach().numpy())
+    np.testing.assert_allclose(values, expected.detach(), atol=1e-6)
+    # torch lets the gradient through for half a step beyond each end.
+    assert (slopes != x.grad.numpy()).mean() < 0.25 / 6 + 0.005
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_fitted_grids_are_near_the_best_for_a_normal_distribution(bits):
+    # Max (1960) and its continuations: the least squared error of a uniform quantiser.
+    best = {2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.003495, 6: 0.00104, 7: 0.000304, 8: 0.0000877}[
+        bits
+    ]
+    x = np.random.default_rng(0).normal(size=(1, 1, 20_000, 2)).astype(np.float32)
+    seen = Observed(x + 1, np.ones(1), np.array([x.min(), x.max()]) + 1, None, None)
+    for grid, values in ((activation_grid(seen, bits), x + 1), (weight_grid(x, bits), x)):
+        assert grid.bits == bits
+        # Ours must also hold an exact zero.
+        assert np.square(grid.nearest(values) - values).mean() < 1.55 * best
+
+
+@pytest.mark.parametrize(("bits", "activation_bits"), [(8, 8), (4, 6), (2, 3)])
+def test_onnx_runtime_jax_and_the_simulation_agree(
+    resnet, colour_images, bits, activation_bits, tmp_path
+):
+    quantised(resnet, colour_images, bits, activation_bits).save(tmp_path / "model")
+    model, sources = Model.load(tmp_path / "model"), colour_images.sources
+    onnx.checker.check_model(onnx.load_from_string(file := to_onnx(model)), full_check=True)
+    exported, step = (
+        Classifier.of_onnx(file).logits(sources),
+        model.quantisation.activations["head"].scale,
+    )
+    assert np.abs(exported - in_jax(model).logits(sources)).mean() < 0.25 * step
+    assert np.abs(exported - model.logits(colour_images)).mean() < 1.5 * step
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(file, options)
+    ops = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert ops.count("QLinearConv") == len(model.network.arrays)
+    assert ops.count("DequantizeLinear") == 1
+
+
+def test_8_bits_are_close_to_float_even_with_a_dead_filter_and_4_bits_are_half_the_size(
+    resnet, colour_images
+):
+    arrays = resnet.network.arrays
+    weight, bias = arrays["stage1.0.conv2"]
+    arrays["stage1.0.conv2"] = (
+        weight * np.where(np.arange(32) < 8, np.float32(1e-12), 1),
+        np.abs(bias),
+    )
+    model = Model(ResNet(resnet.network.graph, arrays), resnet.card)
+    eight, four = (to_onnx(quantised(model, colour_images, bits)) for bits in (8, 4))
+    exact = model.logits(colour_images)
+    assert (
+        np.abs(Classifier.of_onnx(eight).logits(colour_images.sources) - exact).mean()
+        < 0.02 * exact.std()
+    )
+    narrowed = sum(arrays[name][0].size for name in uniform_widths(model, 4))
+    assert len(eight) - len(four) == pytest.approx(narrowed / 2, rel=0.03)
+
+
+def test_mixed_widths_keep_the_sensitive_layers_wide(resnet, colour_images):
+    harms, widths = (
+        sensitivities(resnet, colour_images, 3),
+        mixed_widths(resnet, colour_images, 3, 6),
+    )
+    sizes = {name: weight.size for name, (weight, _) in resnet.network.arrays.items()}
+    assert (
+        5 < np.average([widths.get(name, 8) for name in sizes], weights=list(sizes.values())) <= 6
+    )
+    rates = {name: harm / sizes[name] for name, harm in harms.items()}
+    assert (
+        0
+        < max(rates[name] for name in widths)
+        <= min(rates[name] for name in rates.keys() - widths)
+    )
+
+
+def test_integer_inference_lowers_for_tpu(resnet, colour_images):
+    network, quantisation = resnet.network, quantised(resnet, colour_images).quantisation
+    export = jax.export.export(jax.jit(partial(integer_logits, network.graph)), platforms=["tpu"])
+    lowered = export(
+        integer_convs(network, quantisation), quantisation.activations, random_images()
+    )
+    products = [line for line in lowered.mlir_module().splitlines() if "dot_general %" in line]
+    assert products and all("xi8>) -> " in line for line in products)
