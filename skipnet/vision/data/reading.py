@@ -117,9 +117,7 @@ def _tfds_splits(name: str) -> Mapping[str, Any]:
         keys = builder.info.supervised_keys or ("image", "label")
         classes = tuple(builder.info.features[keys[1]].names)
         whole = builder.as_data_source()
-        undecoded = builder.as_data_source(
-            deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
-        )
+        undecoded = builder.as_data_source(decoders={keys[0]: tfds.decode.SkipDecoding()})
     except Exception as error:  # Its builders and their downloaders share no base class.
         cause = str(error).strip().partition("\n")[0]
         raise UserError(
