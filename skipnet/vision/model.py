@@ -75,7 +75,7 @@ class Model:
             network = ResNet(tuple(Node(*node) for node in description["graph"]), convs)
             quantisation = _quantisation_of(parts) if "weights" in parts else None
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise UserError(f"{path}: damaged ({error!r}); restore it") from None
+            raise UserError(f"{path}: not a model that compress wrote ({error!r})") from None
         return cls(network, parse(Card, description["card"], path), quantisation)
 
     @property

@@ -73,7 +73,9 @@ class CompressedRun:
 
 
 def load_model(name: str | Path) -> Model:
-    """A Hugging Face name, a model's folder, or a run."""
+    """A Hugging Face name, a model's folder, a run, or one of a run's two model files."""
+    if Path(name).expanduser().is_file():
+        return Model.load(Path(name).expanduser())
     if (Path(name).expanduser() / MANIFEST).is_file():
         return CompressedRun.open(name).model()
     return Model(*load_pretrained(name))

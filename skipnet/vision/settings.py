@@ -16,7 +16,7 @@ FLOAT_BITS = 32
 @dataclass(frozen=True, kw_only=True)
 class CompressSettings:
     model: str = "microsoft/resnet-50"
-    """A Hugging Face name, a model's folder, or an earlier run."""
+    """A Hugging Face name, a model's folder, an earlier run, or that run's dense.safetensors."""
     image_size: Side | None = None
     """Take images of this side, and not the model's own. MACs fall with its square."""
     prune: Fraction | None = None
