@@ -26,7 +26,7 @@ from skipnet.transformer.flat import Flat
 from skipnet.transformer.precision import cache_dtype, linear_in
 
 PREFIXES_KEPT = 8
-SMALLEST_CACHE = 128
+SMALLEST_CACHE = 32
 _NO_TOKEN = -1
 
 

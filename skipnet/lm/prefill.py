@@ -105,7 +105,8 @@ def _through(
     runs = ~skips & (fixed.lengths > 0)
     rows, tokens, _ = flow.x.shape
     budget = CHUNK_TOKENS.get(jax.default_backend(), ACCELERATOR_CHUNK_TOKENS)
-    chunk = min(rows, max(1, budget // tokens))
+    # Chunks of one size, so that little is filled when every row runs.
+    chunk = -(-rows // min(rows, max(1, rows * tokens // budget)))
     # The last chunk is filled with an index past the end, whose results are dropped.
     (running,) = jnp.nonzero(runs, size=rows + chunk, fill_value=rows)
 
