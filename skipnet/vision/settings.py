@@ -56,14 +56,14 @@ class CompressSettings:
     qat_epochs: NonNegativeFloat | None = None
     """Of quantisation-aware training: by default 1 under 8 bits, and otherwise none."""
     batch_size: PositiveInt = 16
-    finetune_rate: Positive = 2e-3
+    finetune_rate: Positive = 3e-4
     """Like the other rates, Adam's peak, as a share of each filter's typical weight."""
-    retrain_rate: Positive = 2e-3
-    qat_rate: Positive = 1e-3
+    retrain_rate: Positive = 4e-4
+    qat_rate: Positive = 4e-4
     label_weight: Annotated[float, Field(ge=0, le=1)] | None = None
     """The labels' share of the retraining loss, beside distillation. By default 0.3 for new
     classes, and otherwise 0."""
-    rounding_weight: NonNegativeFloat = 0.1
+    rounding_weight: NonNegativeFloat = 30
     """Of the regulariser that draws weights to their grids."""
-    sparsity_weight: NonNegativeFloat = 0.1
+    sparsity_weight: NonNegativeFloat = 10
     """Of the joint strategy's group lasso."""

@@ -88,12 +88,14 @@ class Objective:
                 taught, maps
             )
             loss += (1 - self.labels) * distance
+        penalty = jnp.zeros(())
         # Early on, weights must be free to cross from one integer to the next.
         if frozen.quantisation is not None and self.rounding:
-            loss += self.rounding * progress * rounding_error(network, frozen.quantisation)
+            penalty += self.rounding * progress * rounding_error(network, frozen.quantisation)
         if self.sparsity:
-            loss += self.sparsity * (1 - progress) * group_lasso(network, frozen.frames)
-        return loss
+            penalty += self.sparsity * (1 - progress) * group_lasso(network, frozen.frames)
+        # The log shows the loss alone, which the penalties' schedules would swamp.
+        return loss + (penalty - jax.lax.stop_gradient(penalty))
 
 
 def train(
