@@ -12,9 +12,10 @@ from onnxruntime import quantization
 
 from benchmarks.common import show
 from skipnet.vision.api import Classifier, CompressedRun, in_jax, to_onnx
-from skipnet.vision.data.images import THREADS, batches
+from skipnet.vision.data.images import batches
 from skipnet.vision.data.reading import read_dataset
 from skipnet.vision.evaluation import accuracy, images_per_second
+from skipnet.vision.sessions import session_options
 
 CALIBRATIONS = {"MinMax": 128, "Percentile": 32}
 """Images for each method. Percentile keeps every activation in memory."""
@@ -39,11 +40,7 @@ def peer(dense_file, method, images):
         activation_type=quantization.QuantType.QUInt8,
         calibrate_method=quantization.CalibrationMethod[method],
     )
-    options = onnxruntime.SessionOptions()
-    # Otherwise its idle threads would slow whichever model is timed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(file, options)
+    session = onnxruntime.InferenceSession(file, session_options())
     return Classifier(dense.card, lambda x: session.run(None, {"image": x})[0]), file.stat().st_size
 
 

@@ -1,14 +1,12 @@
 """An exported model under ONNX Runtime. It needs only its file, and does not import JAX."""
 
 import json
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
 from jaxtyping import Float
 
 from runkit.console import progress_bar
@@ -17,6 +15,7 @@ from runkit.settings import parse
 from skipnet.vision.card import Card
 from skipnet.vision.data.images import Batch, batches
 from skipnet.vision.data.pictures import Source
+from skipnet.vision.sessions import open_session
 
 FORMAT_KEY, FORMAT = "skipnet_format", 1
 ONNX_FILE = "model.onnx"
@@ -93,15 +92,3 @@ class Classifier:
 def probabilities(logits: np.ndarray) -> np.ndarray:
     odds = np.exp(logits - logits.max(-1, keepdims=True))
     return odds / odds.sum(-1, keepdims=True)
-
-
-def open_session(file: str | bytes) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    # Its default counts the machine's cores, also those that this process may not use.
-    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    options.intra_op_num_threads = len(usable)
-    # Without VNNI, x86 would otherwise saturate sums of int8 products.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    # Idle threads would otherwise spin, and starve those that decode images.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])

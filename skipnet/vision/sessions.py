@@ -1,0 +1,40 @@
+"""ONNX Runtime sessions that are exact on any CPU, and share its cores."""
+
+import functools
+import os
+
+import numpy as np
+import onnx.parser
+import onnxruntime
+
+_PROBE = """<ir_version: 10, opset_import: ["" : 21]>
+probe (uint8[1, 4] x, int8[4, 1] w) => (int32[1, 1] y) { y = MatMulInteger(x, w) }"""
+
+
+def open_session(file: str | bytes) -> onnxruntime.InferenceSession:
+    options = session_options()
+    if _int8_saturates():
+        # This converts the weights to unsigned bytes, whose kernels are exact but slower.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+
+
+def session_options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    # Its default counts the machine's cores, also those that this process may not use.
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+    options.intra_op_num_threads = len(usable)
+    # Idle threads would otherwise spin, and starve those that decode images.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+@functools.cache
+def _int8_saturates() -> bool:
+    """Without VNNI, x86 adds pairs of products in 16 bits."""
+    probe = onnx.parser.parse_model(_PROBE).SerializeToString()
+    session = onnxruntime.InferenceSession(
+        probe, session_options(), providers=["CPUExecutionProvider"]
+    )
+    largest = {"x": np.full((1, 4), 255, np.uint8), "w": np.full((4, 1), 127, np.int8)}
+    return session.run(None, largest)[0].item() != 4 * 255 * 127
