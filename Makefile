@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
+REAL_DATA ?= ../shared/data
 
-.PHONY: demo test lint bench bench-lm
+.PHONY: demo test lint bench bench-lm bench-vision
 
 demo: .venv/installed-test
 	rm -rf $(DEMO)
@@ -33,6 +34,10 @@ bench-lm: .venv/installed-bench
 	$(BIN)/python -m benchmarks.lm.decoding
 	$(BIN)/python -m benchmarks.lm.first_token
 	$(BIN)/python -m benchmarks.lm.quality
+
+bench-vision: .venv/installed-bench
+	$(BIN)/python -m skipnet vision compress --prune 0 --data $(REAL_DATA)/imagenet --out runs/bench_int8
+	$(BIN)/python -m benchmarks.vision.peers $(REAL_DATA)/imagenet runs/bench_int8
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -20,7 +20,7 @@ from skipnet.vision.export import to_onnx
 from skipnet.vision.model import Model
 from skipnet.vision.quantisation.integer import integer_convs, integer_logits
 from skipnet.vision.resnet import ResNet
-from skipnet.vision.runs import load_model
+from skipnet.vision.runs import CompressedRun, is_run, load_model
 
 MAX_BATCH_SIZE = 1024
 TIMED_SECONDS = 0.25
@@ -40,15 +40,21 @@ def evaluate(
         )
     keep_compiled_programs()
     images = data if isinstance(data, Images) else read_images(data)
-    model = model if isinstance(model, Model) else load_model(model)
-    return measure(model, images, engine, batch_size)[0]
+    if isinstance(model, Model):
+        return measure(model, images, engine, batch_size)[0]
+    file = CompressedRun.open(model).onnx.read_bytes() if is_run(model) else None
+    return measure(load_model(model), images, engine, batch_size, file)[0]
 
 
 def measure(
-    model: Model, images: Images | None, engine: str = "onnx", batch_size: int = BATCH_SIZE
+    model: Model,
+    images: Images | None,
+    engine: str = "onnx",
+    batch_size: int = BATCH_SIZE,
+    file: bytes | None = None,
 ) -> tuple[Record, np.ndarray | None]:
     """The figures, and the logits behind them. With no images there is no accuracy."""
-    images, file = images and images.labelled_for(model.card), to_onnx(model)
+    images, file = images and images.labelled_for(model.card), file or to_onnx(model)
     classifier = Classifier.of_onnx(file) if engine == "onnx" else in_jax(model)
     logits = None if images is None else classifier.logits(images.sources, batch_size)
     figures = {} if images is None or logits is None else accuracy(logits, images.labels)

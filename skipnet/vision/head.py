@@ -19,7 +19,8 @@ def with_new_head(model: Model, images: Images, seed: int) -> Model:
     features = Model(model.network.rewired(model.network.graph[:-1]), model.card).logits(images)
     # At this height, a perfect fit gives the right class about 98%.
     weight, bias = ridge(
-        features, np.log(50 * classes) * (images.labels[:, None] == np.arange(classes))
+        features,
+        np.log(50 * classes, dtype=np.float32) * (images.labels[:, None] == np.arange(classes)),
     )
     head = {HEAD: (weight[None, None].astype(np.float32), bias.astype(np.float32))}
     return Model(

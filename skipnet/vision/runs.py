@@ -72,10 +72,14 @@ class CompressedRun:
             path.unlink()
 
 
+def is_run(name: str | Path) -> bool:
+    return (Path(name).expanduser() / MANIFEST).is_file()
+
+
 def load_model(name: str | Path) -> Model:
     """A Hugging Face name, a model's folder, a run, or one of a run's two model files."""
     if Path(name).expanduser().is_file():
         return Model.load(Path(name).expanduser())
-    if (Path(name).expanduser() / MANIFEST).is_file():
+    if is_run(name):
         return CompressedRun.open(name).model()
     return Model(*load_pretrained(name))

@@ -31,7 +31,7 @@ def main(flags: Flags) -> Result:
     from skipnet.vision.runs import CompressedRun
 
     run = flags.run and CompressedRun.open(flags.run)
-    model = (run.dense() if flags.dense else run.model()) if run else str(flags.model)
+    model = run.dense() if run and flags.dense else str(flags.run or flags.model)
     return evaluate(model, flags.data, engine=flags.engine, batch_size=flags.batch_size)
 
 

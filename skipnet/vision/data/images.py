@@ -17,6 +17,7 @@ from skipnet.vision.data.labels import outputs_for
 from skipnet.vision.data.pictures import Source, centred, open_picture
 
 Batch = UInt8[np.ndarray, "images size size 3"]
+DIGEST_SIDE = 128
 THREADS = min(32, os.cpu_count() or 1)
 
 
@@ -82,4 +83,4 @@ def _stacked(preprocessing: Preprocessing, sources: Sequence[Source]) -> Batch:
 
 
 def _digest(source: Source) -> bytes:
-    return hashlib.blake2b(open_picture(source).tobytes(), digest_size=12).digest()
+    return hashlib.blake2b(open_picture(source, DIGEST_SIDE).tobytes(), digest_size=12).digest()

@@ -16,23 +16,31 @@ Pixels = UInt8[np.ndarray, "height width 3"]
 Source = Path | Image.Image | np.ndarray | Callable[[], np.ndarray]
 """A file, a picture, its bytes, or a function that fetches them."""
 IMAGE_FILE = re.compile(r"(?i).*\.(avif|bmp|gif|hei[cf]|jfif|jpe?g|jpe|p[gnp]m|png|tiff?|webp)")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+"""Pillow would also take PostScript, and run it."""
+OVERSAMPLING = 2
 SMALLEST_CROP = 0.35
 """Of an image's area, in training."""
 
 
-def open_picture(source: Source) -> Image.Image:
-    """Upright, in RGB, and with anything transparent shown on white."""
+def open_picture(source: Source, side: int) -> Image.Image:
+    """Upright, in RGB, and with anything transparent shown on white.
+
+    A JPEG that is many times `side` is decoded at a fraction of its size, which is much faster.
+    """
     if not isinstance(source, Path):
         return _in_rgb(source if isinstance(source, Image.Image) else _from_array(source))
     try:
-        with Image.open(source) as picture:
+        with Image.open(source, formats=_FORMATS) as picture:
+            picture.draft(None, (OVERSAMPLING * side,) * 2)
             return _in_rgb(picture)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"{source}: not a readable image ({error}); replace or remove it") from None
 
 
 def centred(source: Source, preprocessing: Preprocessing) -> Pixels:
-    picture, size, resize = open_picture(source), preprocessing.size, preprocessing.resize
+    size, resize = preprocessing.size, preprocessing.resize
+    picture = open_picture(source, resize)
     shape = [
         resize if preprocessing.stretch else resize * side // min(picture.size)
         for side in picture.size
@@ -45,7 +53,7 @@ def centred(source: Source, preprocessing: Preprocessing) -> Pixels:
 
 def augmented(source: Source, preprocessing: Preprocessing, rng: np.random.Generator) -> Pixels:
     """A random crop, mirrored half of the time."""
-    picture = open_picture(source)
+    picture = open_picture(source, preprocessing.resize)
     side = math.sqrt(rng.uniform(SMALLEST_CROP, 1) * math.prod(picture.size))
     sides = np.minimum(side * (4 / 3) ** (rng.uniform(-0.5, 0.5) * np.array([1, -1])), picture.size)
     pixels = _resized(picture, rng.random(2) * (picture.size - sides), sides, preprocessing)

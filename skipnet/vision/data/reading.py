@@ -1,7 +1,6 @@
 """Datasets from class folders or from tensorflow-datasets."""
 
 import contextlib
-import os
 import re
 import sys
 import threading
@@ -18,7 +17,9 @@ from skipnet.vision.data.images import Images
 from skipnet.vision.data.labels import class_key
 from skipnet.vision.data.pictures import IMAGE_FILE
 
-MAX_IMAGES = 20_000_000
+MAX_IMAGES, MAX_CLASSES = 5_000_000, 5_000
+_WHOLE = ""
+"""The one split of a folder that holds only classes."""
 _TRAIN, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "dev", "test")
 _LITTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
 _ONE_READER = threading.Lock()
@@ -34,7 +35,7 @@ class Dataset(NamedTuple):
 def read_dataset(data: str | Path) -> Dataset:
     """A folder with train/ and perhaps val/, a folder of classes, or a tensorflow-datasets name."""
     splits, read = _splits(data)
-    if (train := _first(splits, _TRAIN)) is None:
+    if (train := _first(splits, (_WHOLE, *_TRAIN))) is None:
         raise UserError(f"{data}: has no train split, only {', '.join(splits)}")
     validation = _first(splits, _VALIDATION)
     return Dataset(read(train), None if validation is None else read(validation))
@@ -43,9 +44,9 @@ def read_dataset(data: str | Path) -> Dataset:
 def read_images(data: str | Path) -> Images:
     """A folder of classes, or the validation split of what `read_dataset` takes."""
     splits, read = _splits(data)
-    return read(
-        _first(splits, _VALIDATION) or _first(splits, _TRAIN) or next(iter(splits.values()))
-    )
+    if (validation := _first(splits, (_WHOLE, *_VALIDATION))) is None:
+        raise UserError(f"{data}: has no val split; give the folder of classes to score")
+    return read(validation)
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -62,12 +63,11 @@ def _splits(data: str | Path) -> tuple[Mapping[str, Any], Any]:
         return _tfds_splits(str(data)), _read_source
     inside = {path.name.casefold(): path for path in _entries(folder) if path.is_dir()}
     # A class can be called train, but then it holds images and not further folders.
-    splits = {
-        name: inside[name]
-        for name in (*_TRAIN, *_VALIDATION)
-        if name in inside and any(path.is_dir() for path in _entries(inside[name]))
-    }
-    return splits or {"train": folder}, _read_class_folders
+    named = {name: inside[name] for name in (*_TRAIN, *_VALIDATION) if name in inside}
+    nested = {name for name, path in named.items() if any(map(Path.is_dir, _entries(path)))}
+    # A flat test/ holds images to predict, as on Kaggle.
+    splits = {name: path for name, path in named.items() if name in nested or name != "test"}
+    return splits if nested else {_WHOLE: folder}, _read_class_folders
 
 
 def _first(splits: Mapping[str, T], names: tuple[str, ...]) -> T | None:
@@ -83,8 +83,10 @@ def _read_class_folders(folder: Path) -> Images:
     for path in filter(Path.is_dir, entries):
         if files := image_files(path):
             classes.setdefault(class_key(path.name), (path.name, []))[1].extend(files)
-        if (total := total + len(files)) > MAX_IMAGES:
-            raise UserError(f"{folder}: has over {MAX_IMAGES:,} images; give a part of it")
+        if (total := total + len(files)) > MAX_IMAGES or len(classes) > MAX_CLASSES:
+            raise UserError(
+                f"{folder}: has over {MAX_IMAGES:,} images or {MAX_CLASSES:,} classes; give a part"
+            )
     if not classes:
         raise UserError(f"{folder}: has no images; give a folder that holds one for each class")
     names, groups = zip(*(classes[key] for key in sorted(classes)), strict=True)
@@ -97,9 +99,8 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _files(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not _LITTER.fullmatch(name))
-        yield from (Path(parent, name) for name in sorted(files) if not _LITTER.fullmatch(name))
+    for path in _entries(folder):
+        yield from _files(path) if path.is_dir() else [path]
 
 
 def _tfds_splits(name: str) -> Mapping[str, Any]:

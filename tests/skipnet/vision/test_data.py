@@ -42,7 +42,7 @@ SAVED = {
 def test_every_way_of_saving_gives_the_same_picture(name, tmp_path):
     SAVED[name](tmp_path / name)
     np.testing.assert_allclose(
-        np.int32(open_picture(tmp_path / name)), np.dstack([GREYS] * 3), atol=2
+        np.int32(open_picture(tmp_path / name, 32)), np.dstack([GREYS] * 3), atol=2
     )
 
 
@@ -62,6 +62,13 @@ def test_the_centre_crop_is_that_of_transformers(shape):
     assert {
         augmented(pixels, preprocessing, np.random.default_rng(seed)).shape for seed in range(20)
     } == {(32, 32, 3)}
+
+
+def test_a_large_jpeg_is_decoded_small_to_nearly_the_same_crop(tmp_path):
+    Image.fromarray(GREYS).resize((1500, 1000)).save(path := tmp_path / "large.jpg")
+    assert open_picture(path, 40).size == (188, 125)
+    quick, exact = (centred(x, Preprocessing(size=32, resize=40)) for x in (path, Image.open(path)))
+    np.testing.assert_allclose(np.int32(quick), exact, atol=8)
 
 
 def test_stray_files_and_letter_case_change_nothing(tmp_path):
@@ -95,6 +102,9 @@ def test_what_cannot_be_read_is_named(tmp_path):
         read_images(tmp_path)
     with pytest.raises(UserError, match="not a folder"):
         read_images(tmp_path / "absent")
+    save_colours(tmp_path / "split/train", 1)
+    with pytest.raises(UserError, match="has no val split"):
+        read_images(tmp_path / "split")
 
 
 def test_copies_of_an_image_are_held_out_together(tmp_path):
@@ -132,5 +142,5 @@ def test_a_tensorflow_datasets_name(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
     train, validation = read_dataset("simulated_greys")
     assert (train.classes, len(validation)) == (("plain", "inverted"), 2)
-    corners = [open_picture(source).getpixel((0, 0))[0] for source in train.sources]
+    corners = [open_picture(source, 32).getpixel((0, 0))[0] for source in train.sources]
     assert corners == (255 * train.labels).tolist()
