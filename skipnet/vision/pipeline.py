@@ -44,11 +44,10 @@ def compress(
     for images in filter(None, (validation, held_out)):
         images.labelled_for(card).digests()
     digests = train.digests()
+    arrays = start.network.arrays
     description = {
         "settings": as_plain(settings),
-        "model_fingerprint": _fingerprint(
-            *start.network.arrays["stem"], *start.network.arrays["head"]
-        ),
+        "model_fingerprint": _fingerprint(*arrays["stem"], *arrays["head"]),
         "data_fingerprint": _fingerprint(digests, train.labels, train.classes),
         "judged_images": held_out and len(held_out),
     }
@@ -59,42 +58,37 @@ def compress(
         run = CompressedRun(directory)
         if directory.summary() is None:
             steps = Steps(run, settings, train.labelled_for(card), start)
-            _compress(
-                Compression(steps, validation), held_out, unseen=bool(judge) or card != start.card
-            )
+            compression = Compression(steps, validation)
+            if held_out is None:
+                model, verdict = compression.to_budget(settings.prune or 0), Record()
+            else:
+                unseen = bool(judge) or card != start.card
+                model, verdict = compression.to_tolerance(_judge(steps, held_out, unseen), held_out)
+            run.finish(steps.dense, model, _summary(compression, model) | verdict)
         return {"run": str(out), "onnx": str(run.onnx)} | (directory.summary() or {})
 
 
-def _compress(compression: Compression, held_out: Images | None, unseen: bool) -> None:
+def _judge(steps: Steps, held_out: Images, unseen: bool) -> Judge:
+    asked = steps.settings.judge_by
+    by_labels = asked == "labels" or (asked == "auto" and unseen and len(held_out) >= FEWEST_LABELS)
+    labels = held_out.labelled_for(steps.dense.card).labels if by_labels else None
+    return Judge(onnx_logits(steps.dense, held_out), labels)
+
+
+def _summary(compression: Compression, model: Model) -> Record:
     steps = compression.steps
-    settings, dense = steps.settings, steps.dense
-    verdict: Record = {}
-    if held_out is None:
-        model = compression.to_budget(settings.prune or 0)
-    else:
-        enough = settings.judge_by == "auto" and unseen and len(held_out) >= FEWEST_LABELS
-        labels = (
-            held_out.labelled_for(dense.card).labels
-            if enough or settings.judge_by == "labels"
-            else None
-        )
-        model, verdict = compression.to_tolerance(
-            Judge(onnx_logits(dense, held_out), labels), held_out
-        )
-    (before, dense_logits), (after, logits) = (
-        measure(m, compression.validation) for m in (dense, model)
-    )
+    before, dense_logits = measure(steps.dense, compression.validation)
+    after, logits = measure(model, compression.validation)
     if logits is not None and dense_logits is not None:
         after["agreement"] = float(100 * (logits.argmax(1) == dense_logits.argmax(1)).mean())
-    summary = (
-        after | verdict | {"pruned": 1 - steps.cost(model) / steps.cost(dense), "dense": before}
-    )
     stages = {name: steps.run.seconds(name) for name in steps.taken}
-    steps.run.finish(
-        dense,
-        model,
-        summary | {"curve": compression.curve, "seconds": sum(stages.values()), "stages": stages},
-    )
+    return after | {
+        "pruned": 1 - steps.cost(model) / steps.cost(steps.dense),
+        "dense": before,
+        "curve": compression.curve,
+        "seconds": sum(stages.values()),
+        "stages": stages,
+    }
 
 
 def _starting_model(settings: CompressSettings) -> Model:
@@ -111,21 +105,16 @@ def _starting_model(settings: CompressSettings) -> Model:
     return model
 
 
-def _check(settings: CompressSettings, judge: str | Path | None) -> None:
-    s = settings
-    problems = {
-        "--judge is for choosing how far to prune; drop it or --prune": judge
-        and s.prune is not None,
-        "--mean-bits mixes --bits with 8; give --bits below it": s.mean_bits
-        and s.bits >= s.mean_bits,
-        "--bits 32 quantises nothing; drop --strategy, --activation-bits and --qat-epochs": s.bits
-        == FLOAT_BITS
-        and (s.strategy != "prune-first" or s.activation_bits < 8 or s.qat_epochs),
-        "--strategy joint trains before each cut; give --round-epochs": s.strategy == "joint"
-        and not s.round_epochs,
-    }
-    if problem := next((message for message, found in problems.items() if found), None):
-        raise UserError(problem)
+def _check(s: CompressSettings, judge: str | Path | None) -> None:
+    if judge and s.prune is not None:
+        raise UserError("--judge is for choosing how far to prune; drop it or --prune")
+    if s.mean_bits and s.bits >= s.mean_bits:
+        raise UserError("--mean-bits mixes --bits with 8; give --bits below it")
+    quantising = s.strategy != "prune-first" or s.activation_bits < 8 or s.qat_epochs
+    if s.bits == FLOAT_BITS and quantising:
+        raise UserError("--bits 32 stays float; drop --strategy, --activation-bits, --qat-epochs")
+    if s.strategy == "joint" and not s.round_epochs:
+        raise UserError("--strategy joint trains before each cut; give --round-epochs")
 
 
 def _fingerprint(*arrays: object) -> str:

@@ -51,9 +51,8 @@ class Steps:
     @property
     def time_spent(self) -> float:
         """As a share of the budget. It comes from the stages' records, so a resumed run agrees."""
-        return sum(map(self.run.seconds, self.taken)) / (
-            60 * (self.settings.max_minutes or math.inf)
-        )
+        minutes = sum(map(self.run.seconds, self.taken)) / 60
+        return minutes / (self.settings.max_minutes or math.inf)
 
     def cost(self, model: Model) -> int:
         return cost_of(model.network, self.settings.budget, model.card.preprocessing.size)

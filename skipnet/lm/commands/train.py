@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.allocator import keep_freed_memory
 from runkit.command import RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.text_table import table
@@ -28,7 +27,6 @@ class Flags(Recipe, RecipeOptions):
 def main(flags: Flags) -> Result:
     if flags.out is None:
         raise UserError("give --out, the folder for the run")
-    keep_freed_memory()
     from skipnet.lm.training.pipeline import train
 
     return train(

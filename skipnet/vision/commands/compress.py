@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.allocator import keep_freed_memory
 from runkit.command import RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.settings import part_of
@@ -28,7 +27,6 @@ class Flags(CompressSettings, RecipeOptions):
 def main(flags: Flags) -> Result:
     if flags.data is None or flags.out is None:
         raise UserError("give --data, the images, and --out, the folder for the run")
-    keep_freed_memory()
     from skipnet.vision.pipeline import compress
 
     return compress(part_of(flags, CompressSettings), flags.data, flags.out, judge=flags.judge)

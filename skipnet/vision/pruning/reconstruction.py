@@ -96,11 +96,8 @@ def _refitted(
     kept: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     weight, bias = arrays
-    matrix, shape, rng = (
-        weight.reshape(-1, len(bias)),
-        targets[0].shape[:3],
-        np.random.default_rng(0),
-    )
+    matrix, shape = weight.reshape(-1, len(bias)), targets[0].shape[:3]
+    rng = np.random.default_rng(0)
     count = math.ceil(min(MOST_ROWS, ROWS_PER_INPUT * len(matrix)) / len(inputs))
     places = [
         np.unravel_index(np.sort(rng.permutation(math.prod(shape))[:count]), shape) for _ in inputs

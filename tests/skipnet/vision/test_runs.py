@@ -143,4 +143,8 @@ def test_the_notebook_compresses_predicts_and_reports(
 
 
 def test_the_recipes_name_known_settings():
-    assert all(load_recipe(path).prune for path in [*ROOT.glob("configs/vision_*.toml")] or [None])
+    assert [load_recipe(path).prune for path in sorted(ROOT.glob("configs/vision_*"))] == [
+        0.7,
+        0.35,
+        0.5,
+    ]
