@@ -35,11 +35,6 @@ def imagenet():
 
 
 @pytest.fixture(scope="session")
-def flowers():
-    return real_data("flowers")
-
-
-@pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     from tpu_perf.api import write_demo_collection
 
