@@ -52,7 +52,7 @@ class Judge:
     def verdict(self, logits: np.ndarray) -> Record:
         """Points of top-1 accuracy lost, and a one-sided upper bound on them."""
         losses = self.losses(logits)
-        doubted = np.append(losses, DOUBT)
+        doubted = np.concatenate([losses, [DOUBT]])
         margin = NormalDist().inv_cdf(CONFIDENCE) * doubted.std(ddof=1) / math.sqrt(len(doubted))
         return {
             "judged_by": "agreement" if self.labels is None else "labels",

@@ -84,7 +84,7 @@ def _draw(report: Record) -> Figure:
     ):
         by_latency.plot(row["milliseconds"], row["top1"], marker, label=row["name"], markersize=8)
     by_latency.set(xlabel="milliseconds for one image", ylabel="top-1", xlim=(0, None))
-    by_latency.legend()
+    by_latency.legend(loc="upper left", bbox_to_anchor=(1, 1))
     for name, curve in report["curves"].items():
         points = [(100 - 100 * point["macs"] / curve[0]["macs"], point["top1"]) for point in curve]
         by_macs.plot(*np.transpose(points), ".-", label=name)
