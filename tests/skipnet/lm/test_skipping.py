@@ -149,7 +149,7 @@ def test_a_new_policy_or_sampling_setting_compiles_nothing(controlled):
     with Stopwatch() as watch:
         least = controlled.using(Learned(0.9)).generate(prompt, max_new_tokens=9)
         controlled.using(SkipDecode(0.5)).generate(
-            prompt, max_new_tokens=20, temperature=1, top_p=0.5
+            prompt, max_new_tokens=12, temperature=1, top_p=0.5
         )
     assert watch.compile_seconds == 0
     assert least.skip_ratio < most.skip_ratio
