@@ -30,13 +30,18 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def read_text(path: Path) -> str:
+def within_limit(path: Path) -> Path:
+    """For a file that is about to be read whole."""
     if path.stat().st_size > MAX_TEXT_BYTES:
         raise UserError(
             f"{path}: is over the limit of {MAX_TEXT_BYTES / 1e9:.0f} GB; give a part of it"
         )
+    return path
+
+
+def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return within_limit(path).read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise UserError(f"{path}: not UTF-8 ({error}); save it as UTF-8") from None
 

@@ -15,6 +15,9 @@ COMMANDS = {
     ("vision", "evaluate"): "measure the accuracy, size and speed of a run or a model",
     ("vision", "predict"): "name what images show",
     ("vision", "report"): "set runs beside their dense model, as a page",
+    ("essays", "train"): "train an essay scorer, and report its agreement with people",
+    ("essays", "evaluate"): "report a scorer's agreement with the human scores in a file",
+    ("essays", "score"): "score a table of essays, and flag those that need a person",
 }
 
 

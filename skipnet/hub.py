@@ -1,5 +1,6 @@
 """A pretrained model's files, from a local folder or the Hugging Face hub."""
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +12,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from runkit.errors import UserError
+from runkit.rundir import Record, RunDirectory
 
 _FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
 _FILES += ["chat_template.jinja", "preprocessor_config.json"]
 _FILES += ["model*.safetensors", "model.safetensors.index.json"]
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
+_FINGERPRINTED_TENSORS = 6
 
 
 def model_folder(name: str | Path, needs: Sequence[str] = _TOKENIZER) -> Path:
@@ -72,6 +75,33 @@ class Tensors:
         # An open file would keep every page that was read in this process's memory.
         with _opened(self.files[name]) as file:
             return file.get_tensor(name)
+
+
+def model_record(name: str) -> Record:
+    """What a run's description says of the pretrained model, which the run does not hold."""
+    folder = model_folder(name)
+    return {
+        "model": str(folder.resolve()) if Path(name).expanduser().is_dir() else name,
+        "model_fingerprint": _fingerprint(folder),
+    }
+
+
+def same_model(name: str, run: RunDirectory) -> Path:
+    """The folder of `name`, which must be the model that `run` started from."""
+    if _fingerprint(folder := model_folder(name)) != run.description["model_fingerprint"]:
+        raise UserError(
+            f"{name}: is not the model that {run.path} was trained from; give that as --model"
+        )
+    return folder
+
+
+def _fingerprint(folder: Path) -> str:
+    """Of a few tensors: enough to tell one checkpoint from another."""
+    tensors, digest = Tensors(folder), hashlib.sha256()
+    names = sorted(tensors.files)
+    for name in names[:: -max(1, len(names) // _FINGERPRINTED_TENSORS)]:
+        digest.update(tensors.read(name).ravel()[:4096].tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _weight_files(folder: Path) -> list[Path]:

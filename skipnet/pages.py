@@ -21,7 +21,7 @@ def page_path(out: str | Path) -> Path:
 
 
 def write_page(page: Path, template: str, report: Record, figure: Figure) -> Record:
-    """`template` is a path inside this package. It gets the report's keys, and `figure`."""
+    """`template` is a path inside this package. It gets `report`, its keys, and `figure`."""
     picture = io.BytesIO()
     # Users' names are text, also between dollar signs.
     for text in figure.findobj(Text):
@@ -29,7 +29,7 @@ def write_page(page: Path, template: str, report: Record, figure: Figure) -> Rec
     figure.savefig(picture, format="png", dpi=110)
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     html = environment.get_template(template).render(
-        report, figure=base64.b64encode(picture.getvalue()).decode()
+        report, report=report, figure=base64.b64encode(picture.getvalue()).decode()
     )
     write_json(page.with_suffix(".json"), report)
     with replacing(page) as partial:

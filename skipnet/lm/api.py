@@ -3,12 +3,19 @@
 from skipnet.lm.evaluation import evaluate
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.picture import draw_layers
-from skipnet.lm.policies import FixedLayers, Learned, NoSkipping, Policy, SkipDecode, StaticCut
 from skipnet.lm.report.page import write_report
 from skipnet.lm.results import Classification, Generation
 from skipnet.lm.trained import TrainedRun
 from skipnet.lm.training.pipeline import load_recipe, train
 from skipnet.lm.training.settings import ChoiceSettings, TrainSettings
+from skipnet.transformer.policies import (
+    FixedLayers,
+    Learned,
+    NoSkipping,
+    Policy,
+    SkipDecode,
+    StaticCut,
+)
 
 __all__ = [
     "ChoiceSettings",

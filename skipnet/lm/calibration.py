@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from runkit.console import progress_bar
 from skipnet.lm.engine import Engine
-from skipnet.lm.policies import FixedLayers, Policy
 from skipnet.lm.prompts import Prompt, batch_of
+from skipnet.transformer.policies import FixedLayers, Policy
 
 HEAD_TOKENS = 256
 """The head runs on this many tokens at a time, since its output is a vocabulary wide."""

@@ -14,7 +14,6 @@ from skipnet.lm.beams import beam_search
 from skipnet.lm.decode import Rules, Written, decode, first_token
 from skipnet.lm.decoder import Decoder, Shortlist
 from skipnet.lm.lossless import DRAFTED_TOKENS, draft_and_verify
-from skipnet.lm.policies import RUN, NoSkipping, Policy, threshold_table
 from skipnet.lm.prefill import Prefilled, grouped, last_states, prefill
 from skipnet.lm.prompts import Prompt, PromptBatch, batch_of, bucket
 from skipnet.lm.settings import DecodeSettings
@@ -23,6 +22,7 @@ from skipnet.settings import Precision
 from skipnet.transformer.attention import KeysValues
 from skipnet.transformer.ends import Ends
 from skipnet.transformer.flat import Flat
+from skipnet.transformer.policies import RUN, NoSkipping, Policy, threshold_table
 from skipnet.transformer.precision import cache_dtype, linear_in
 
 PREFIXES_KEPT = 8

@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from skipnet.lm.decoder import Layer, nothing_below
-from skipnet.lm.policies import RUN
 from skipnet.transformer.attention import SHARED, Placement
 from skipnet.transformer.block import States
 from skipnet.transformer.ends import Ends
+from skipnet.transformer.policies import RUN
 
 
 class Rows(NamedTuple):

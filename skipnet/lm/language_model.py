@@ -17,13 +17,13 @@ from skipnet.hub import model_folder, read_json
 from skipnet.lm import calibration
 from skipnet.lm.decoder import Decoder, Layer
 from skipnet.lm.engine import Engine
-from skipnet.lm.policies import FixedLayers, NoSkipping, Policy, layers_in
 from skipnet.lm.prompts import Prompt, Text, batch_of, batches, check_fits, encode_prompt
 from skipnet.lm.results import Classification, Generation
 from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.writing import Writing
 from skipnet.settings import Precision
 from skipnet.transformer import checkpoint
+from skipnet.transformer.policies import FixedLayers, NoSkipping, Policy, layers_in
 from skipnet.transformer.precision import linear_in
 from skipnet.transformer.sharding import model_mesh
 from skipnet.transformer.tokenizer import Tokenizer

@@ -11,9 +11,9 @@ from jaxtyping import Array
 
 from skipnet.lm.decode import Progress, Rules
 from skipnet.lm.decoder import Decoder
-from skipnet.lm.policies import RUN
 from skipnet.lm.step import COMPILER_OPTIONS, Cache, step
 from skipnet.transformer.flat import Flat
+from skipnet.transformer.policies import RUN
 
 DRAFTED_TOKENS = 3
 

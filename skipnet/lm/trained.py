@@ -1,6 +1,5 @@
 """A run directory, and the models in it."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,21 +9,21 @@ from runkit.errors import UserError
 from runkit.files import write_json
 from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import parse
-from skipnet.hub import Tensors, model_folder, read_json
+from skipnet.hub import read_json, same_model
 from skipnet.lm.engine import Engine
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.policies import Learned
 from skipnet.lm.prompts import Prompt
 from skipnet.lm.tasks.task import Task, task_named
 from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
 from skipnet.lm.training.stages import lineage, policy_of
-from skipnet.lm.training.tunable import Tuned, tuned_linear, with_tuned_controllers
+from skipnet.lm.training.tunable import tuned_linear, with_tuned_controllers
 from skipnet.settings import Precision
+from skipnet.transformer.policies import Learned
+from skipnet.transformer.tuning import Tuned
 
 SYSTEM = "skipnet.lm"
 THRESHOLDS = (0.8, 0.7, 0.5, 0.4, 0.3)
 """The paper's sweep."""
-_FINGERPRINTED_TENSORS = 6
 
 
 @dataclass(frozen=True)
@@ -83,11 +82,7 @@ class TrainedRun:
         )
 
     def load(self, stage: StageName, precision: Precision, shortlist: bool) -> LanguageModel:
-        if fingerprint(model_folder(self.base)) != self.directory.description["model_fingerprint"]:
-            raise UserError(
-                f"{self.base}: is not the model that {self.directory.path} was trained from; "
-                "give that as --model"
-            )
+        same_model(self.base, self.directory)
         tuned = self.tuned(stage)
         make_linear = partial(tuned_linear, tuned, self.settings.tuning, precision)
         model = LanguageModel.load(self.base, precision, make_linear=make_linear)
@@ -128,12 +123,3 @@ class TrainedRun:
     @property
     def _shortlist(self) -> Path:
         return self.directory.path / "shortlist.json"
-
-
-def fingerprint(folder: Path) -> str:
-    """Of a few tensors: enough to tell one checkpoint from another."""
-    tensors, digest = Tensors(folder), hashlib.sha256()
-    names = sorted(tensors.files)
-    for name in names[:: -max(1, len(names) // _FINGERPRINTED_TENSORS)]:
-        digest.update(tensors.read(name).ravel()[:4096].tobytes())
-    return digest.hexdigest()[:16]

@@ -30,6 +30,8 @@ class Architecture:
     norm_epsilon: float = 1e-5
     norm_affine: bool = True
     wiring: Literal["pre_norm", "post_norm", "parallel", "parallel_one_norm"] = "pre_norm"
+    causal: bool = True
+    embedding_norm: bool = False
     final_norm: bool = True
     attention_bias: bool
     mlp_bias: bool

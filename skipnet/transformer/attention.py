@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from skipnet.transformer.architecture import Architecture, Rotary
+from skipnet.transformer.dropout import Dropout, no_dropout
 from skipnet.transformer.positions import Turn, alibi, rotate, turn_at
 
 SHARED = 0
@@ -47,6 +48,7 @@ def attend(
     placement: Placement,
     past: KeysValues | None,
     stand_in: tuple[Array, KeysValues] | None = None,
+    drop: Dropout = no_dropout,
 ) -> tuple[Float[Array, "rows tokens heads*head"], KeysValues]:
     """Returns the mixed values, and the tokens' own keys and values for the caller to store.
 
@@ -68,7 +70,7 @@ def attend(
     chunk = max(QUERY_CHUNK, -(-tokens // MAX_CHUNKS))
     mixed = [
         _attend_from(
-            architecture, start, queries[..., start : start + chunk, :], own, placement, past
+            architecture, start, queries[..., start : start + chunk, :], own, placement, past, drop
         )
         for start in range(0, tokens, chunk)
     ]
@@ -82,13 +84,15 @@ def _attend_from(
     own: KeysValues,
     placement: Placement,
     past: KeysValues | None,
+    drop: Dropout,
 ) -> Float[Array, "rows kv_heads group chunk head"]:
     rows, kv_heads, group, chunk, width = queries.shape
-    end = start + chunk
-    visible = (jnp.arange(end) <= jnp.arange(start, end)[:, None])[None]
+    asking = slice(start, start + chunk)
+    end = asking.stop if architecture.causal else own.keys.shape[2]
+    visible = jnp.tri(chunk, end, start if architecture.causal else end, bool)[None]
     if (segments := placement.segments) is not None:
         seen = segments[:, None, :end]
-        visible &= (seen == segments[:, start:end, None]) | (seen == SHARED)
+        visible &= (seen == segments[:, asking, None]) | (seen == SHARED)
     sources = [(jax.tree.map(lambda x: x[:, :, :end], own), placement.positions[:, :end], visible)]
     if past is not None:
         slots = jnp.arange(past.keys.shape[2])[None]
@@ -110,7 +114,7 @@ def _attend_from(
     weights = [jnp.exp(score - peak) for score in scores]
     total = sum(weight.sum(-1, keepdims=True) for weight in weights)
     mixed = sum(
-        _einsum("bhqk,bhkd->bhqd", weight, source.values)
+        _einsum("bhqk,bhkd->bhqd", drop(weight), source.values)
         for weight, (source, _, _) in zip(weights, sources, strict=True)
     )
     return jnp.reshape(mixed / total, queries.shape)

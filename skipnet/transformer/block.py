@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from skipnet.transformer.architecture import Architecture
 from skipnet.transformer.attention import KeysValues, Placement, attend
+from skipnet.transformer.dropout import Dropout, no_dropout
 from skipnet.transformer.linear import Linear
 
 States = Float[Array, "rows tokens width"]
@@ -77,17 +78,18 @@ class Block(nnx.Module):
         placement: Placement,
         past: KeysValues | None = None,
         stand_in: tuple[Array, KeysValues] | None = None,
+        drop: Dropout = no_dropout,
     ) -> tuple[States, KeysValues]:
         """The next states, and these tokens' keys and values. See `attend` for the arguments."""
         wiring = self.architecture.wiring
         mlp_norm = self.mlp_norm or self.attention_norm
         projected = self.qkv(x if wiring == "post_norm" else self.attention_norm(x))
-        mixed, own = attend(self.architecture, projected, placement, past, stand_in)
+        mixed, own = attend(self.architecture, projected, placement, past, stand_in, drop)
         attended = x + self.out(mixed)
         if wiring == "post_norm":
             attended = self.attention_norm(attended)
-            return mlp_norm(attended + self._mlp(attended)), own
-        return attended + self._mlp(mlp_norm(attended if wiring == "pre_norm" else x)), own
+            return mlp_norm(attended + drop(self._mlp(attended))), own
+        return attended + drop(self._mlp(mlp_norm(attended if wiring == "pre_norm" else x))), own
 
     def _mlp(self, x: States) -> States:
         return self.down(_activated(self.architecture, self.up(x)))

@@ -22,17 +22,18 @@ from skipnet.transformer.sharding import module_shardings, weight_sharding
 MakeLinear = Callable[[str, Array, Array | None], Linear]
 """From a module's name, weight and bias to the form in which it is kept."""
 
-_BODY_PREFIX = re.compile(r"^(model|transformer)\.")
-_RECOMPUTED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_BODY_PREFIX = re.compile(r"^(distilbert\.)?((model|transformer)\.)?")
 
 
-def family_of(folder: Path) -> Family:
+def family_of(folder: Path, causal: bool = True) -> Family:
     path = folder / "config.json"
-    return read_family(ConfigFile(read_json(path), path))
+    return read_family(ConfigFile(read_json(path), path), causal)
 
 
-def load(folder: Path, make_linear: MakeLinear, mesh: Mesh) -> tuple[Ends, list[Block]]:
-    family = family_of(folder)
+def load(
+    folder: Path, make_linear: MakeLinear, mesh: Mesh, causal: bool = True
+) -> tuple[Ends, list[Block]]:
+    family = family_of(folder, causal)
     architecture = family.architecture
     weights = _Checkpoint(folder, family, make_linear, mesh)
     ends = Ends(architecture, weights)
@@ -53,7 +54,7 @@ class _Checkpoint:
         )
         self._tensors = Tensors(folder)
         self._names = {_BODY_PREFIX.sub("", name): name for name in self._tensors.files}
-        self._unread = {name for name in self._names if not _RECOMPUTED.fullmatch(name)}
+        self._unread = {name for name in self._names if not re.fullmatch(family.unused, name)}
 
     def array(self, name: str, *shape: int) -> Array:
         return self._placed(name, shape, np.float32)

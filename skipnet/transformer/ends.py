@@ -17,6 +17,7 @@ class Ends(nnx.Module):
         self.positions = (
             nnx.Param(weights.array("positions.weight", a.window, a.width)) if learned else None
         )
+        self.embedding_norm = Norm(a, weights, "embedding_norm") if a.embedding_norm else None
         self.widen = weights.linear("widen", a.width, a.embedding_width) if projected else None
         self.norm = Norm(a, weights, "norm") if a.final_norm else None
         self.narrow = weights.linear("narrow", a.embedding_width, a.width) if projected else None
@@ -33,7 +34,9 @@ class Ends(nnx.Module):
         x = self.embedding.rows(tokens)
         if self.widen is not None:
             x = self.widen(x)
-        return x if self.positions is None else x + self.positions[...][positions]
+        if self.positions is not None:
+            x += self.positions[...][positions]
+        return x if self.embedding_norm is None else self.embedding_norm(x)
 
     def features(self, x: Float[Array, "... width"]) -> Float[Array, "... embedding_width"]:
         """The head's input."""

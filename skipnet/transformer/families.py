@@ -1,4 +1,4 @@
-"""GPT-2, OPT, Falcon and Llama: each one's config.json and tensors, in our terms."""
+"""GPT-2, OPT, Falcon, Llama and DistilBERT: each one's config.json and tensors, in our terms."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -26,14 +26,16 @@ class Stored(NamedTuple):
 class Family(NamedTuple):
     architecture: Architecture
     modules: dict[str, str | Stored]
+    unused: str = r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)"
+    """Matches the tensors that we compute again or have no use for."""
 
 
-def read_family(config: ConfigFile) -> Family:
-    kind = config.get("model_type", str)
-    if kind not in _FAMILIES:
-        raise UserError(f"{config.source}: unknown architecture {kind}; use {', '.join(_FAMILIES)}")
-    read, causal_class = _FAMILIES[kind]
-    config.expect("architectures", [causal_class])
+def read_family(config: ConfigFile, causal: bool) -> Family:
+    kind, known = config.get("model_type", str), _DECODERS if causal else _ENCODERS
+    if kind not in known:
+        raise UserError(f"{config.source}: unknown architecture {kind}; use {', '.join(known)}")
+    read, classes = known[kind]
+    config.get("architectures", list[Literal[classes]], ())  # type: ignore[valid-type]
     family = read(config)
     config.finish()
     if family.architecture.heads % family.architecture.kv_heads:
@@ -222,6 +224,50 @@ def _llama(config: ConfigFile) -> Family:
     )
 
 
+def _distilbert(config: ConfigFile) -> Family:
+    width, heads = config.size("dim"), config.size("n_heads")
+    # Sinusoids are stored as a table, and the other settings concern heads that we do not load.
+    for key in ("sinusoidal_pos_embds", "tie_weights_", "tie_word_embeddings", "finetuning_task"):
+        config.get(key, object, None)
+    architecture = Architecture(
+        vocabulary=config.size("vocab_size"),
+        window=config.size("max_position_embeddings"),
+        layers=config.size("n_layers"),
+        width=width,
+        embedding_width=width,
+        heads=heads,
+        kv_heads=heads,
+        head_width=width // heads,
+        mlp_width=config.size("hidden_dim"),
+        activation=config.get("activation", _Activation, "gelu"),
+        positions="learned",
+        norm_epsilon=1e-12,
+        wiring="post_norm",
+        causal=False,
+        embedding_norm=True,
+        final_norm=False,
+        attention_bias=True,
+        mlp_bias=True,
+        tied_head=True,
+    )
+    block = "layer.{}."
+    return Family(
+        architecture,
+        {
+            "embedding": "embeddings.word_embeddings",
+            "positions": "embeddings.position_embeddings",
+            "embedding_norm": "embeddings.LayerNorm",
+            "qkv": _fused(heads, *(f"{block}attention.{part}_lin" for part in "qkv")),
+            "out": block + "attention.out_lin",
+            "attention_norm": block + "sa_layer_norm",
+            "up": block + "ffn.lin1",
+            "down": block + "ffn.lin2",
+            "mlp_norm": block + "output_layer_norm",
+        },
+        unused=r"(vocab_(transform|layer_norm|projector)|(pre_)?classifier)\.(weight|bias)",
+    )
+
+
 def _fused(groups: int, *names: str) -> Stored:
     return Stored(names, lambda _, *tensors: _interleave(groups, *tensors))
 
@@ -233,9 +279,15 @@ def _interleave(groups: int, *tensors: np.ndarray) -> np.ndarray:
     return joined.reshape(-1, *rest)
 
 
-_FAMILIES = {
-    "gpt2": (_gpt2, "GPT2LMHeadModel"),
-    "opt": (_opt, "OPTForCausalLM"),
-    "falcon": (_falcon, "FalconForCausalLM"),
-    "llama": (_llama, "LlamaForCausalLM"),
+_DECODERS: dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]] = {
+    "gpt2": (_gpt2, ("GPT2LMHeadModel",)),
+    "opt": (_opt, ("OPTForCausalLM",)),
+    "falcon": (_falcon, ("FalconForCausalLM",)),
+    "llama": (_llama, ("LlamaForCausalLM",)),
+}
+_ENCODERS: dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]] = {
+    "distilbert": (
+        _distilbert,
+        ("DistilBertModel", "DistilBertForMaskedLM", "DistilBertForSequenceClassification"),
+    )
 }

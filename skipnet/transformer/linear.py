@@ -31,10 +31,27 @@ def product(
 
     rows = x.reshape(-1, x.shape[-1])
     if len(rows) > FEW_ROWS:
-        y = dot(rows, weight)
+        y = (_bfloat16_dot if weight.dtype == jnp.bfloat16 else dot)(rows, weight)
     else:
         y = jax.lax.platform_dependent(rows, weight, cpu=on_cpu, default=dot)
     return y.reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_vjp
+def _bfloat16_dot(rows: Array, weight: Array) -> Array:
+    """Left to JAX, the backward pass would multiply in float32, at half the speed."""
+    return jnp.einsum("ri,oi->ro", rows, weight, preferred_element_type=jnp.float32)
+
+
+def _bfloat16_gradients(operands: tuple[Array, Array], gradient: Array) -> tuple[Array, ...]:
+    (rows, weight), narrow = operands, gradient.astype(jnp.bfloat16)
+    return tuple(
+        jnp.einsum(subscripts, narrow, other, preferred_element_type=jnp.float32).astype(like.dtype)
+        for subscripts, other, like in [("ro,oi->ri", weight, rows), ("ro,ri->oi", rows, weight)]
+    )
+
+
+_bfloat16_dot.defvjp(lambda *operands: (_bfloat16_dot(*operands), operands), _bfloat16_gradients)
 
 
 class Linear(nnx.Module):

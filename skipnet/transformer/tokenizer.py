@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2.sandbox
+import numpy as np
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
@@ -16,6 +18,7 @@ from skipnet.hub import read_json
 
 Message = Mapping[str, str]
 _BREAK = "\ufdd0"  # A Unicode noncharacter, reserved for a program's own use.
+_TEXTS_AT_ONCE = 1024
 
 
 class Tokenizer:
@@ -38,15 +41,25 @@ class Tokenizer:
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds what the model expects round a bare text, such as a start token."""
-        try:
-            text.encode()
-        except UnicodeError:
-            raise UserError("the text is not valid UTF-8; save it as UTF-8") from None
-        first, *others = text.split(_BREAK)
+        first, *others = _valid(text).split(_BREAK)
         tokens = self._tokenizer.encode(first, add_special_tokens=framed).ids
         for piece in others:
             tokens += self._tokenizer.encode(piece, add_special_tokens=False).ids
         return tokens
+
+    def encode_many(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """Bare texts, framed, on every core. A control token in one stays plain text."""
+        broken = (self._control_start.sub(r"\1 ", _valid(text)) for text in texts)
+        tokens = []
+        while chunk := list(itertools.islice(broken, _TEXTS_AT_ONCE)):
+            encodings = self._tokenizer.encode_batch_fast(chunk)
+            tokens += [np.array(encoding.ids, np.int32) for encoding in encodings]
+        return tokens
+
+    @functools.cached_property
+    def vocabulary(self) -> list[str]:
+        ids = self._tokenizer.get_vocab()
+        return sorted(ids, key=ids.__getitem__)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=True)
@@ -94,6 +107,14 @@ class Tokenizer:
         if isinstance(template, list):
             return {entry["name"]: entry["template"] for entry in template}.get("default")
         return template
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise UserError("the text is not valid UTF-8; save it as UTF-8") from None
+    return text
 
 
 @functools.cache

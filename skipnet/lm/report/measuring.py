@@ -11,11 +11,11 @@ from runkit.rundir import Record
 from skipnet.intervals import paired_interval
 from skipnet.lm.evaluation import Evaluation, read_exam
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.policies import SkipDecode
 from skipnet.lm.report.shuffling import shuffled_answers, shuffled_losses
 from skipnet.lm.tasks.metrics import score_of
 from skipnet.lm.trained import THRESHOLDS, TrainedRun
 from skipnet.lm.training.choice import name_of, settings_of
+from skipnet.transformer.policies import SkipDecode
 
 SKIPDECODE_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
 OUTER_THRESHOLDS = (0.99, 0.95, 0.1)

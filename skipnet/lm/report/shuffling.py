@@ -10,11 +10,11 @@ from skipnet.hub import model_folder
 from skipnet.intervals import paired_interval
 from skipnet.lm.evaluation import Evaluation, Exam
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.policies import RUN, SKIP, threshold_table
 from skipnet.lm.trained import TrainedRun
 from skipnet.lm.training.objectives import predict
 from skipnet.lm.training.packing import Encoded, Packer, row_length
 from skipnet.lm.training.tunable import load_tunable
+from skipnet.transformer.policies import RUN, SKIP, threshold_table
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from runkit.console import say
 from runkit.rundir import Record
 from skipnet.lm.evaluation import Exam
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.policies import Learned
 from skipnet.lm.trained import THRESHOLDS, TrainedRun
 from skipnet.lm.training.corpus import Examples
 from skipnet.lm.training.settings import ChoiceSettings, StageName
+from skipnet.transformer.policies import Learned
 
 CANDIDATE_STAGES: tuple[StageName, ...] = ("dense", "joint", "static", "static_pretrained")
 

@@ -8,11 +8,12 @@ from jaxtyping import Array
 
 from skipnet.lm.calibration import divergence, least_useful_layers
 from skipnet.lm.controller import FRESH_LOGIT, unit_sized
-from skipnet.lm.policies import FixedLayers, layers_in, threshold_table
 from skipnet.lm.training.objectives import Outcome, predict
 from skipnet.lm.training.packing import Packer
 from skipnet.lm.training.settings import TrainSettings
-from skipnet.lm.training.tunable import Tunable, Tuned
+from skipnet.lm.training.tunable import Tunable
+from skipnet.transformer.policies import FixedLayers, layers_in, threshold_table
+from skipnet.transformer.tuning import Tuned
 
 CALIBRATION_TOKENS = 1024
 LOGIT_PER_RANK = 0.7

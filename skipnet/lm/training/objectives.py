@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from skipnet.lm.calibration import divergence
 from skipnet.lm.forced import Exploration, Trace, forced_pass
-from skipnet.lm.policies import RUN, SKIP
 from skipnet.lm.training.packing import Packed
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.lm.training.tunable import Tunable
 from skipnet.transformer.attention import SHARED
+from skipnet.transformer.policies import RUN, SKIP
 
 TARGET_PULL = 60.0
 """Nats lost per squared miss of the target skip ratio."""

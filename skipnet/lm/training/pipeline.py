@@ -11,10 +11,9 @@ from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
-from skipnet.hub import model_folder
+from skipnet.hub import model_folder, model_record
 from skipnet.lm.language_model import end_tokens_of
-from skipnet.lm.policies import layers_in
-from skipnet.lm.trained import SYSTEM, TrainedRun, fingerprint
+from skipnet.lm.trained import SYSTEM, TrainedRun
 from skipnet.lm.training.choice import CANDIDATE_STAGES, fastest_within, measure_candidates
 from skipnet.lm.training.corpus import Corpus, Encoder
 from skipnet.lm.training.settings import (
@@ -28,6 +27,7 @@ from skipnet.lm.training.stages import lineage, stages_of
 from skipnet.lm.training.trainer import Trainer
 from skipnet.lm.training.tunable import Tunable, load_tunable
 from skipnet.transformer.checkpoint import family_of
+from skipnet.transformer.policies import layers_in
 from skipnet.transformer.sharding import model_mesh
 from skipnet.transformer.tokenizer import Tokenizer
 
@@ -74,7 +74,7 @@ def train(
     if set(stages) & set(CANDIDATE_STAGES):
         stages = [*stages, "dense"]
     wanted = {name for stage in stages or stages_of(settings) for name in lineage(settings, stage)}
-    with RunDirectory.claim(Path(out), SYSTEM, _description(settings, folder, corpus)) as directory:
+    with RunDirectory.claim(Path(out), SYSTEM, _description(settings, corpus)) as directory:
         run = TrainedRun(directory, settings.model)
         answers = {example.answer for _, examples in corpus.training for example in examples}
         run.save_shortlist(sorted({*end_tokens}.union(*map(tokenizer.encode, answers))))
@@ -90,12 +90,9 @@ def train(
         return {"run": str(out)} | _choose(run, corpus, choice)
 
 
-def _description(settings: TrainSettings, folder: Path, corpus: Corpus) -> Record:
+def _description(settings: TrainSettings, corpus: Corpus) -> Record:
     plain = as_plain(settings)
-    name = plain.pop("model")
-    return {
-        "model": str(folder.resolve()) if Path(name).expanduser().is_dir() else name,
-        "model_fingerprint": fingerprint(folder),
+    return model_record(plain.pop("model")) | {
         "data_fingerprint": corpus.fingerprint,
         "tasks": [as_plain(task) for task, _ in corpus.training],
         "settings": plain,

@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from runkit.settings import Fraction, Positive, part_of
 from skipnet.lm.settings import MAX_ROWS
-from skipnet.settings import Precision
+from skipnet.settings import Names, Precision, Tuning
 
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-Tuning = Literal["lora", "qlora", "full"]
 StageName = Literal[
     "finetune",
     "calibrate",

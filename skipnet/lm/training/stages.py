@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from skipnet.lm.policies import Learned, NoSkipping, Policy, StaticCut
 from skipnet.lm.training.settings import StageName, TrainSettings
 from skipnet.lm.training.tunable import Group
+from skipnet.transformer.policies import Learned, NoSkipping, Policy, StaticCut
 
 TWINS: dict[StageName, StageName] = {
     "dense": "joint",

@@ -15,13 +15,14 @@ from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
 from runkit.step import accumulating_step
-from skipnet.lm.policies import Learned, Policy, threshold_table
 from skipnet.lm.training.first_gates import calibrated_gates
 from skipnet.lm.training.objectives import Objectives, predict
 from skipnet.lm.training.packing import Packed, Packer
 from skipnet.lm.training.settings import StageName, TrainSettings
 from skipnet.lm.training.stages import TWINS, lineage, policy_of, stages_of
-from skipnet.lm.training.tunable import Tunable, Tuned
+from skipnet.lm.training.tunable import Tunable
+from skipnet.transformer.policies import Learned, Policy, threshold_table
+from skipnet.transformer.tuning import Tuned
 
 VALIDATION_TOKENS = 2048
 VALIDATIONS = 6

@@ -11,10 +11,10 @@ from runkit.stopwatch import Stopwatch
 from skipnet.lm.api import FixedLayers, Learned, NoSkipping, SkipDecode, StaticCut
 from skipnet.lm.engine import Engine
 from skipnet.lm.forced import Rows, forced_pass, stacked
-from skipnet.lm.policies import RUN, SKIP, threshold_table
 from skipnet.lm.prefill import last_states
 from skipnet.lm.prompts import batch_of
 from skipnet.lm.step import step
+from skipnet.transformer.policies import RUN, SKIP, threshold_table
 from tests.skipnet.tiny import random_prompts
 
 PREFIX = (9, 8, 7)

@@ -7,12 +7,12 @@ import optax
 import pytest
 
 from skipnet.lm.forced import Exploration
-from skipnet.lm.policies import RUN
 from skipnet.lm.prompts import Prompt
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.lm.training.tunable import Tunable, load_tunable
+from skipnet.transformer.policies import RUN
 from tests.skipnet.tiny import random_prompts
 
 LAYERS = 6

@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 
 from runkit.errors import UserError
 from skipnet.lm.api import ChoiceSettings, TrainedRun, evaluate, write_report
-from skipnet.lm.policies import threshold_table
 from skipnet.lm.prompts import batch_of
 from skipnet.lm.training.choice import fastest_within
 from skipnet.lm.training.objectives import Objectives
@@ -17,6 +16,7 @@ from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.stages import stages_of
 from skipnet.lm.training.tunable import load_tunable
 from skipnet.pages import write_page
+from skipnet.transformer.policies import threshold_table
 from tests.helpers import command
 from tests.skipnet.lm.training.toy import TOY, train_toy
 from tests.skipnet.tiny import random_prompts, save_tiny

@@ -29,6 +29,11 @@ def threshold_table(policy: Policy, passes: int, layers: int) -> Float[np.ndarra
     return table
 
 
+def running_layers(policy: Policy, layers: int) -> tuple[int, ...]:
+    """Those that a model with no controllers runs in its first pass."""
+    return tuple(np.flatnonzero(threshold_table(policy, 1, layers)[0] != SKIP).tolist())
+
+
 def layers_in(share: float, layers: int) -> int:
     """How many layers make up `share` of them."""
     if not 0 <= share <= 1 or (count := round(share * layers)) > max(0, layers - 2):

@@ -1,0 +1,1 @@
+"""Tables in, checked essays out, and scored tables back."""

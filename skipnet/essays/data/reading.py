@@ -1,0 +1,172 @@
+"""Essays, their prompts and their scores, from a user's table."""
+
+import hashlib
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import ftfy
+import numpy as np
+from jaxtyping import Float, UInt64
+
+from runkit.console import say
+from runkit.errors import UserError
+from runkit.files import within_limit
+from runkit.rundir import Record
+from skipnet.essays.settings import EssayColumns, ScoredColumns
+from skipnet.tables import Table, column_key, load_table
+
+MAX_ESSAYS = 200_000
+MAX_CHARACTERS = 200_000
+MAX_GROUPS = 100
+ONLY_PROMPT = "all"
+
+_TEXT = ("essay", "text", "full_text", "essay_text", "response", "answer")
+_SCORE = ("score", "domain1_score", "human_score", "holistic_score", "final_score", "mark", "label")
+_PROMPT = ("essay_set", "prompt_id", "prompt_name", "prompt", "question", "topic", "task")
+_RATERS = (("rater1_domain1", "rater2_domain1"), ("rater1", "rater2"), ("rater_1", "rater_2"))
+_NO_SCORE = {"", "na", "n/a", "nan", "null", "-"}
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d\d?)?|\.\d+)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Essays:
+    """A missing score is NaN."""
+
+    texts: np.ndarray
+    prompts: np.ndarray
+    wheres: np.ndarray
+    scores: Float[np.ndarray, "essays columns"]
+    raters: Float[np.ndarray, "essays columns 2"]
+    groups: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, texts: Sequence[str], prompts: Sequence[object], wheres: Sequence[str]) -> "Essays":
+        if len(texts) > MAX_ESSAYS:
+            raise UserError(f"{wheres[MAX_ESSAYS]}: is past the limit of {MAX_ESSAYS:,} essays")
+        names = [prompt_name(prompt) for prompt in prompts]
+        for text, name, where in zip(texts, names, wheres, strict=True):
+            if len(text) > MAX_CHARACTERS:
+                raise UserError(f"{where}: is over the limit of {MAX_CHARACTERS:,} characters")
+            if not name:
+                raise UserError(f"{where}: names no prompt; fill it in")
+        arrays = (np.array(values, object) for values in (texts, names, wheres))
+        return cls(*arrays, np.zeros((len(texts), 0)), np.zeros((len(texts), 0, 2)))  # type: ignore[call-arg]
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def take(self, rows: np.ndarray) -> "Essays":
+        arrays = {name: x[rows] for name, x in vars(self).items() if name != "groups"}
+        return Essays(**arrays, groups={name: x[rows] for name, x in self.groups.items()})
+
+    def under(self, prompt: str) -> "Essays":
+        return replace(self, prompts=np.full(len(self), prompt_name(prompt), object))
+
+    def left_out(self, masks: dict[str, np.ndarray]) -> Record:
+        """Says which rows will not be used, and why, and returns that for the report."""
+        account = {
+            reason: {"count": int(mask.sum()), "first": Path(self.wheres[mask][0]).name}
+            for reason, mask in masks.items()
+            if mask.any()
+        }
+        for reason, rows in account.items():
+            say(f"left out {rows['count']:,} rows that {reason}; the first is {rows['first']}")
+        return account
+
+    def digests(self) -> UInt64[np.ndarray, " essays"]:
+        """Equal for essays that differ only in spacing or letter case."""
+        plain = ("".join(text.casefold().split()).encode(errors="replace") for text in self.texts)
+        return np.frombuffer(b"".join(hashlib.sha256(x).digest()[:8] for x in plain), "<u8")
+
+
+def prompt_name(prompt: object) -> str:
+    """A spreadsheet may have saved 3 as 3.0."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(str(prompt).casefold().split()))
+
+
+def read_essays(
+    path: Path, columns: EssayColumns, known: ScoredColumns | None = None
+) -> tuple[Table, Essays, ScoredColumns]:
+    """Also returns the columns that were used. `known` holds those of an earlier file.
+
+    Scores are read only if `columns` is a `ScoredColumns`.
+    """
+    known = known or ScoredColumns()
+    scored = columns if isinstance(columns, ScoredColumns) else None
+    texts = [columns.text_column] if columns.text_column else [known.text_column, *_TEXT]
+    needs = [[name for name in texts if name]]
+    if scored:
+        needs += [[name] for name in scored.score_column] or [[*known.score_column[:1], *_SCORE]]
+    table = load_table(path, needs, read=_decoded)
+    if not table.rows:
+        raise UserError(f"{path}: has no rows under its header")
+
+    text = columns.text_column or _usual(table, known.text_column, _TEXT, "--text-column")
+    prompt = columns.prompt_column
+    if prompt is None and known.prompt_column != "":
+        prompt = next((n for n in (known.prompt_column, *_PROMPT) if n and table.has(n)), None)
+    prompts = table.column(prompt) if prompt else [ONLY_PROMPT] * len(table.rows)
+    essays = Essays.of(table.column(text), prompts, table.wheres)
+    used = ScoredColumns(
+        text_column=text, prompt_column=prompt or "", score_range=columns.score_range
+    )
+    if not scored:
+        return table, essays, used
+
+    first, *others = known.score_column or [None]
+    names = scored.score_column or (_usual(table, first, _SCORE, "--score-column"), *others)
+    scores = np.stack([_numbers(table, name) for name in names], axis=1)  # type: ignore[arg-type]
+    raters = np.full((*scores.shape, 2), np.nan)
+    rater_names = scored.rater_column or _usual_raters(table, names[0], known.rater_column)
+    if len(rater_names) % 2 or len(rater_names) > 2 * len(names):
+        raise UserError("give two --rater-column names for each --score-column, in their order")
+    for index, name in enumerate(rater_names):
+        raters[:, index // 2, index % 2] = _numbers(table, name)
+    groups = {
+        name: np.array([cell.casefold() or "(blank)" for cell in table.column(name)], object)
+        for name in scored.group_column or filter(table.has, known.group_column)
+    }
+    for name, values in groups.items():
+        if len(set(values)) > MAX_GROUPS:
+            raise UserError(f"{name} has over {MAX_GROUPS} subgroups; name another --group-column")
+    used = replace(used, score_column=names, rater_column=rater_names, group_column=tuple(groups))  # type: ignore[arg-type]
+    return table, replace(essays, scores=scores, raters=raters, groups=groups), used
+
+
+def _decoded(path: Path) -> str:
+    """ASAP, like much that Excel saves, is Windows-1252."""
+    try:
+        text, _ = ftfy.guess_bytes(within_limit(path).read_bytes())
+    except UnicodeError as error:
+        raise UserError(f"{path}: not text ({error}); save it as UTF-8") from None
+    return io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
+
+
+def _usual(table: Table, known: str | None, names: Sequence[str], flag: str) -> str:
+    if known and table.has(known):
+        return known
+    if len(found := [name for name in names if table.has(name)]) > 1:
+        raise UserError(f"{table.path}: has both {found[0]} and {found[1]}; choose with {flag}")
+    return found[0]
+
+
+def _usual_raters(table: Table, score: str | None, known: tuple[str, ...]) -> tuple[str, ...]:
+    """The usual names belong to the overall score, and not to a trait."""
+    overall = column_key(score or "") in map(column_key, _SCORE)
+    choices = [known, *(_RATERS if overall else ())]
+    return next((names for names in choices if names and all(map(table.has, names))), ())
+
+
+def _numbers(table: Table, column: str) -> np.ndarray:
+    values = np.full(len(table.rows), np.nan)
+    for row, cell in enumerate(table.column(column)):
+        if _NUMBER.fullmatch(cell):
+            values[row] = float(cell.replace(",", "."))
+        elif cell.casefold() not in _NO_SCORE:
+            raise UserError(
+                f"{table.wheres[row]}: {column} is {cell[:40]!r}; give a number, or leave it empty"
+            )
+    return values

@@ -1,0 +1,24 @@
+"""A CSV file that a spreadsheet opens as text and numbers, never as formulas."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from runkit.files import replacing
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=@+\-\uff1d\uff20\uff0b\uff0d]")
+_SIGNED_NUMBER = re.compile(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?")
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
+    # Excel needs the byte-order mark. Quoting keeps a cell whole under any locale's separator.
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
+    ):
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows(map(_inert, row) for row in rows)
+
+
+def _inert(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell) else cell

@@ -1,0 +1,1 @@
+"""From the text of an essay to its score."""

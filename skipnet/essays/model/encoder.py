@@ -1,0 +1,116 @@
+"""DistilBERT over packed rows, along any choice of its layers."""
+
+import functools
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float
+
+from runkit.console import progress_bar
+from runkit.prefetch import prefetch
+from skipnet.essays.model.windows import SLOTS, Packed, Rows
+from skipnet.settings import Precision
+from skipnet.transformer import checkpoint
+from skipnet.transformer.attention import Placement
+from skipnet.transformer.block import Block, States
+from skipnet.transformer.dropout import Dropout, no_dropout
+from skipnet.transformer.ends import Ends
+from skipnet.transformer.flat import Flat
+from skipnet.transformer.linear import FloatLinear, Linear
+from skipnet.transformer.precision import linear_in
+from skipnet.transformer.tuning import Tuned, holding, trained_weight
+
+Route = tuple[int, ...]
+"""The layers that run."""
+Pooling = Literal["mean", "first"]
+
+TOKENS_PER_DEVICE = {"cpu": 1024}
+ACCELERATOR_TOKENS = 16384
+
+
+class Encoder(NamedTuple):
+    ends: Ends
+    blocks: list[Block]
+
+    @classmethod
+    def load(cls, folder: Path, make_linear: checkpoint.MakeLinear, mesh: Mesh) -> "Encoder":
+        """Every device gets the whole model, which is small, and its share of the rows."""
+
+        def linear(name: str, weight: Array, bias: Array | None) -> Linear:
+            # The embedding is only looked up, so a lower precision would save no time.
+            return (
+                FloatLinear(weight, bias)
+                if name == "embedding"
+                else make_linear(name, weight, bias)
+            )
+
+        loaded = checkpoint.load(folder, linear, Mesh(mesh.devices[:1], mesh.axis_names), False)
+        return jax.device_put(cls(*loaded), NamedSharding(mesh, PartitionSpec()))
+
+    @classmethod
+    def trained(cls, folder: Path, tuned: Tuned, precision: Precision, mesh: Mesh) -> "Encoder":
+        def linear(name: str, weight: Array, bias: Array | None) -> Linear:
+            return linear_in(precision, name, *trained_weight(tuned, name, weight, bias))
+
+        others = {
+            name: x for name, x in tuned.items() if name.startswith("ends.") or "norm" in name
+        }
+        return holding(cls.load(folder, linear, mesh), others)
+
+    def states(
+        self, rows: Rows, routes: Sequence[Route], drop: Dropout = no_dropout
+    ) -> list[States]:
+        """After each route. Routes that start alike share that work."""
+        placement = Placement.at(self.ends.architecture, rows.positions, rows.segments)
+
+        @functools.cache
+        def after(route: Route) -> States:
+            if not route:
+                return drop(self.ends.embed(rows.tokens, rows.positions))
+            return self.blocks[route[-1]](after(route[:-1]), placement, drop=drop)[0]
+
+        return [after(route) for route in routes]
+
+
+def pooled(states: States, rows: Rows, pooling: Pooling) -> Float[Array, "rows slots width"]:
+    members = rows.segments[:, None] == jnp.arange(1, SLOTS + 1)[:, None]
+    if pooling == "first":
+        members &= rows.positions[:, None] == 0
+    weights = members / jnp.maximum(members.sum(-1, keepdims=True), 1)
+    return jnp.matmul(weights, states, precision="highest")
+
+
+def encode(
+    encoder: Encoder, packed: Packed, routes: Sequence[Route], pooling: Pooling, mesh: Mesh
+) -> Float[np.ndarray, "routes essays width"]:
+    """Each essay's vector: the mean of its windows', weighted by their lengths."""
+    tokens = TOKENS_PER_DEVICE.get(jax.default_backend(), ACCELERATOR_TOKENS)
+    size = mesh.size * max(1, tokens // packed.rows.tokens.shape[1])
+    flat, split = Flat.of(encoder), NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+
+    def queued(start: int) -> Array:
+        rows = packed.take(np.arange(start, start + size) % packed.size).rows
+        return window_vectors(flat, jax.device_put(rows, split), tuple(routes), pooling)
+
+    width = encoder.ends.architecture.width
+    vectors = np.zeros((packed.essays.max() + 1, len(routes), width), np.float32)
+    starts = range(0, packed.size, size)
+    batches = zip(starts, prefetch(queued, starts, ahead=2), strict=True)
+    for start, found in progress_bar(batches, desc="reading essays", total=len(starts)):
+        essays, shares = packed.essays[start : start + size], packed.shares[start : start + size]
+        used = np.nonzero(shares)
+        np.add.at(vectors, essays[used], np.asarray(found)[used] * shares[used][:, None, None])
+    return vectors.swapaxes(0, 1)
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def window_vectors(
+    flat: Flat[Encoder], rows: Rows, routes: tuple[Route, ...], pooling: Pooling
+) -> Float[Array, "rows slots routes width"]:
+    return jnp.stack([pooled(x, rows, pooling) for x in flat.tree.states(rows, routes)], axis=2)

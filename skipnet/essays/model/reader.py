@@ -1,0 +1,56 @@
+"""How a run turns essays into vectors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Float
+
+from skipnet.essays.model.encoder import Encoder, Pooling, Route, encode
+from skipnet.essays.model.windows import Packed, pack, windows_of
+from skipnet.essays.model.wording import Wording
+from skipnet.essays.settings import TrainSettings
+from skipnet.transformer.architecture import Architecture
+from skipnet.transformer.checkpoint import family_of
+from skipnet.transformer.policies import NoSkipping, Policy, StaticCut, running_layers
+from skipnet.transformer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Reader:
+    folder: Path
+    settings: TrainSettings
+    mesh: Mesh
+    architecture: Architecture
+    tokenizer: Tokenizer
+    routes: list[Route]
+    """Every layer, and then the fast route if there is one."""
+
+    @classmethod
+    def open(cls, folder: Path, settings: TrainSettings, mesh: Mesh) -> "Reader":
+        architecture = family_of(folder, causal=False).architecture
+        policies: list[Policy] = [NoSkipping(), StaticCut(settings.skip)]
+        routes = dict.fromkeys(running_layers(policy, architecture.layers) for policy in policies)
+        return cls(folder, settings, mesh, architecture, Tokenizer(folder), list(routes))
+
+    @property
+    def pooling(self) -> Pooling:
+        return "first" if self.settings.method == "paper" else "mean"
+
+    @property
+    def window(self) -> int:
+        return min(self.settings.window, self.architecture.window)
+
+    def windows(self, wording: Wording) -> list[list[np.ndarray]]:
+        most = 1 if self.settings.method == "paper" else None
+        return [windows_of(tokens, self.window)[:most] for tokens in wording.tokens]
+
+    def packed(self, wording: Wording) -> Packed:
+        return pack(self.windows(wording), self.window)
+
+    def vectors(
+        self, encoder: Encoder, wording: Wording, routes: Sequence[Route]
+    ) -> Float[np.ndarray, "routes essays width"]:
+        return encode(encoder, self.packed(wording), routes, self.pooling, self.mesh)

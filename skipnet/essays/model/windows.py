@@ -1,0 +1,86 @@
+"""Essays cut into windows, and windows packed into rows of one length."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+SLOTS = 8
+"""The most windows in a row."""
+
+
+class Rows(NamedTuple):
+    tokens: Int[Array, "rows tokens"]
+    positions: Int[Array, "rows tokens"]
+    segments: Int[Array, "rows tokens"]
+    """A token's slot, counted from 1; -1 for padding."""
+
+
+class Packed(NamedTuple):
+    rows: Rows
+    essays: Int[Array, "rows slots"]
+    shares: Float[Array, "rows slots"]
+    """How much of its essay a window is; 0 for an empty slot."""
+
+    @property
+    def size(self) -> int:
+        return len(self.essays)
+
+    def take(self, indices: np.ndarray) -> "Packed":
+        return jax.tree.map(lambda x: x[indices], self)
+
+
+def windows_of(framed: np.ndarray, window: int) -> list[np.ndarray]:
+    """Each window gets the essay's first and last tokens, which are [CLS] and [SEP]."""
+    body, room = framed[1:-1], window - 2
+    starts = range(0, max(1, len(body)), room)
+    return [np.concatenate([framed[:1], body[at : at + room], framed[-1:]]) for at in starts]
+
+
+def pack(essays: Sequence[Sequence[np.ndarray]], window: int) -> Packed:
+    """The longest window goes first, each into the row that it fills best."""
+    pieces = [
+        (essay, piece, len(piece) / total)
+        for essay, windows in enumerate(essays)
+        for total in [sum(map(len, windows))]
+        for piece in windows
+    ]
+    pieces.sort(key=lambda entry: -len(entry[1]))
+    places = _best_fit([len(piece) for _, piece, _ in pieces], window)
+    count = 1 + max(row for row, _, _ in places)
+    tokens, positions = np.zeros((2, count, window), np.int32)
+    segments = np.full((count, window), -1, np.int32)
+    owners, shares = np.zeros((count, SLOTS), np.int32), np.zeros((count, SLOTS), np.float32)
+    for (essay, piece, share), (row, slot, start) in zip(pieces, places, strict=True):
+        span = row, slice(start, start + len(piece))
+        tokens[span], positions[span], segments[span] = piece, np.arange(len(piece)), slot + 1
+        owners[row, slot], shares[row, slot] = essay, share
+    return Packed(Rows(tokens, positions, segments), owners, shares)  # type: ignore[arg-type]
+
+
+def _best_fit(lengths: list[int], window: int) -> list[tuple[int, int, int]]:
+    """The row, slot and first position of each."""
+    rows_with_room: dict[int, list[int]] = defaultdict(list)
+    rooms: list[int] = []
+    slots_taken: list[int] = []
+    places = []
+    for length in lengths:
+        if (index := bisect.bisect_left(rooms, length)) < len(rooms):
+            room = rooms[index]
+            row = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                del rooms[index]
+        else:
+            room, row = window, len(slots_taken)
+            slots_taken.append(0)
+        places.append((row, slots_taken[row], window - room))
+        slots_taken[row] += 1
+        if slots_taken[row] < SLOTS:
+            if not rows_with_room[room - length]:
+                bisect.insort(rooms, room - length)
+            rows_with_room[room - length].append(row)
+    return places

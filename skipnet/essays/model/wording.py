@@ -1,0 +1,90 @@
+"""What can be read off an essay without the network."""
+
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy import sparse
+
+from skipnet.transformer.tokenizer import Tokenizer
+
+REPEAT_WORDS = 8
+"""A run of this many words that has been written already is a repeat."""
+_WORD = re.compile(r"[^\W_]+(?:['\u2019][^\W_]+)?")
+
+
+@dataclass(frozen=True)
+class Wording:
+    """Of the essays without their repeats, so that repeating gains nothing."""
+
+    tokens: np.ndarray
+    """An array of ids for each essay, from [CLS] to [SEP]."""
+    words: np.ndarray
+    """An array of hashes for each essay."""
+    repeated: Float[np.ndarray, " essays"]
+    """The share of the words that was removed."""
+    surface: Float[np.ndarray, "essays measures"]
+    pieces: sparse.csr_array
+    """1 where an essay uses a token."""
+
+    @classmethod
+    def of(cls, texts: Sequence[str] | np.ndarray, tokenizer: Tokenizer) -> "Wording":
+        kept, hashes, repeated, surface = [], [], [], []
+        for written in texts:
+            text, words, share = without_repeats(written)
+            kept.append(text)
+            hashes.append(np.fromiter((zlib.crc32(w.encode()) for w in words), np.uint32))
+            repeated.append(share)
+            surface.append(_surface(text, words))
+        tokens = tokenizer.encode_many(kept)
+        used = [np.unique(ids[1:-1]) for ids in tokens]
+        starts = np.cumsum([0, *map(len, used)])
+        pieces = sparse.csr_array(
+            (np.ones(starts[-1], np.float32), np.concatenate(used), starts),
+            shape=(len(kept), len(tokenizer.vocabulary)),
+        )
+        ragged = (np.fromiter(arrays, object, len(kept)) for arrays in (tokens, hashes))
+        return cls(*ragged, np.array(repeated), np.array(surface), pieces)  # type: ignore[call-arg]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(words) for words in self.words])
+
+    def take(self, rows: np.ndarray) -> "Wording":
+        return Wording(**{name: x[rows] for name, x in vars(self).items()})
+
+
+def without_repeats(text: str) -> tuple[str, list[str], float]:
+    """The text, its words, and the share of the words that was removed."""
+    words = [word.casefold().replace("\u2019", "'") for word in _WORD.findall(text)]
+    size = max(1, min(REPEAT_WORDS, len(words) // 2))
+    runs = list(zip(*(words[start:] for start in range(size)), strict=False))
+    if len(set(runs)) == len(runs):
+        return text, words, 0.0
+    first: dict[tuple[str, ...], int] = {}
+    repeats = np.zeros(len(words), bool)
+    for start, run in enumerate(runs):
+        if first.setdefault(run, start) < start:
+            repeats[start : start + size] = True
+    # Each word takes the punctuation after it along.
+    edges = [0, *(match.start() for match in _WORD.finditer(text)), len(text)]
+    del edges[1]
+    kept = np.flatnonzero(~repeats)
+    text = "".join(text[edges[i] : edges[i + 1]] for i in kept)
+    return text, [words[i] for i in kept], float(repeats.mean())
+
+
+def _surface(text: str, words: list[str]) -> np.ndarray:
+    """A mean over tokens cannot see how many there are."""
+    different, letters = set(words), sum(map(len, words))
+    sizes = 1 + np.array([len(words), len(different), len(re.findall(r"[.!?]+", text))])
+    counts = [
+        letters,
+        text.count(","),
+        sum(len(word) > 6 for word in different),
+        len(re.findall(r"[.!?]\s+[A-Z]", text)),
+    ]
+    return np.concatenate([np.log(sizes), np.sqrt([*sizes, *counts]), [letters / sizes[0]]])

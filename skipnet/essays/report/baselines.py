@@ -1,0 +1,25 @@
+"""What can be had without reading the essay, fitted to the training part."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from runkit.rundir import Record
+from skipnet.essays.data.reading import Essays
+from skipnet.essays.data.scales import Scale
+
+
+def fit_baselines(essays: Essays, words: np.ndarray, scales: Sequence[Scale]) -> list[Record]:
+    """The mean score, and the word counts that give each score as often as people did."""
+    baselines = []
+    for scale in scales:
+        rows = scale.scored(essays)
+        scores = essays.scores[rows, scale.column]
+        levels, counts = np.unique(scores, return_counts=True)
+        cuts = np.quantile(words[rows], np.cumsum(counts)[:-1] / len(rows))
+        baselines.append({"mean": scores.mean(), "levels": levels.tolist(), "words": cuts.tolist()})
+    return baselines
+
+
+def by_length(baseline: Record, words: np.ndarray) -> np.ndarray:
+    return np.array(baseline["levels"])[np.searchsorted(baseline["words"], words)]

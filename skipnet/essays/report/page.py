@@ -1,0 +1,44 @@
+"""A report's page, with a confusion plot for each prompt."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from runkit.rundir import Record
+from skipnet.pages import write_page
+
+ACROSS, MOST_PLOTS, MOST_LABELLED_LEVELS = 4, 24, 8
+
+
+def write_report(report: Record, page: Path) -> Record:
+    columns = {report["column"]: report, **report["traits"]}
+    plots = [
+        (f"{name[:14]}, {prompt[:14]}" if report["traits"] else f"prompt {prompt[:20]}", figures)
+        for name, column in columns.items()
+        for prompt, figures in column["prompts"].items()
+    ][:MOST_PLOTS]
+    down, across = -(-len(plots) // ACROSS), min(ACROSS, len(plots))
+    figure = Figure(figsize=(2.8 * across, 2.9 * down), layout="constrained")
+    for number, (title, figures) in enumerate(plots, 1):
+        _draw_confusion(figure.add_subplot(down, across, number, title=title), figures)
+    return write_page(page, "essays/report/page.html", report, figure)
+
+
+def _draw_confusion(axes: Axes, figures: Record) -> None:
+    human, model, counts = np.transpose(figures["confusion"])
+    scale = figures["scale"]
+    low, high = min(scale["low"], human.min()), max(scale["high"], human.max())
+    levels = min(round((high - low) / scale["step"]) + 1, 101)
+    ends = low - scale["step"] / 2, high + scale["step"] / 2
+    axes.hist2d(human, model, levels, [ends, ends], weights=counts, cmap="Blues", vmin=0)
+    axes.axline((low, low), slope=1, color="grey", linewidth=0.5)
+    axes.set(xlabel="human score", ylabel="model's score", aspect="equal")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(7, integer=True))
+    if levels <= MOST_LABELLED_LEVELS:
+        for x, y, count in zip(human, model, counts, strict=True):
+            colour = "white" if count > counts.max() / 2 else "black"
+            axes.text(x, y, f"{count:.0f}", ha="center", va="center", color=colour, fontsize=9)

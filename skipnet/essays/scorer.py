@@ -1,0 +1,196 @@
+"""A trained scorer: scores for the essays that it can judge, and flags for the others."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from runkit.devices import data_mesh, keep_compiled_programs
+from runkit.errors import UserError
+from runkit.rundir import MANIFEST, Record, RunDirectory
+from runkit.settings import parse
+from skipnet.essays.data.reading import ONLY_PROMPT, Essays
+from skipnet.essays.data.scales import Scale, declared_scale, parse_ranges, sorted_prompts
+from skipnet.essays.model.dense import DenseHead, fresh_head, trained_head
+from skipnet.essays.model.encoder import Encoder
+from skipnet.essays.model.reader import Reader
+from skipnet.essays.model.ridge import Examples, RidgeHead
+from skipnet.essays.model.screen import Screen
+from skipnet.essays.model.wording import Wording
+from skipnet.essays.settings import ScoredColumns, TrainSettings
+from skipnet.hub import same_model
+from skipnet.settings import Precision
+
+SYSTEM = "skipnet.essays"
+Head = RidgeHead | DenseHead
+
+
+class Score(NamedTuple):
+    score: float | None
+    """None for a flagged essay."""
+    review_reason: str | None
+    provisional: dict[str, float]
+    """The model's score in each column that the prompt has, even for a flagged essay."""
+
+
+class Scores(NamedTuple):
+    provisional: Float[np.ndarray, "essays columns"]
+    reasons: np.ndarray
+    scales: list[Scale]
+    """The run's own, and then those of the prompts that it has not seen."""
+    words: np.ndarray
+
+
+@dataclass(frozen=True)
+class Scorer:
+    reader: Reader
+    precision: Precision
+    skipping: bool
+    record: Record
+    arrays: dict[str, np.ndarray]
+
+    @classmethod
+    def load(
+        cls,
+        run: str | Path,
+        *,
+        precision: Precision | None = None,
+        skipping: bool | None = None,
+        model: str | None = None,
+        devices: Sequence[jax.Device] | None = None,
+    ) -> "Scorer":
+        """By default as validation chose. `model` is the pretrained model, if it has moved."""
+        keep_compiled_programs()
+        directory = RunDirectory.open(Path(run).expanduser(), SYSTEM)
+        arrays, record = directory.best_arrays(), directory.best_record() or {}
+        description, chosen = directory.description, record["chosen"]
+        settings = parse(TrainSettings, description["settings"], directory.path / MANIFEST)
+        folder = same_model(model or description["model"], directory)
+        reader = Reader.open(folder, settings, data_mesh(devices))
+        skipping = chosen["skipping"] if skipping is None else skipping
+        return cls(reader, precision or chosen["precision"], skipping, record, arrays)
+
+    def score(
+        self,
+        texts: Sequence[str],
+        prompt: str | int | Sequence[str | int] = ONLY_PROMPT,
+        score_range: str | Sequence[str] = (),
+    ) -> list[Score]:
+        """`prompt` is one for all the texts, or one for each."""
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise UserError("give the essays as a list of strings")
+        prompts = [prompt] * len(texts) if np.ndim(prompt) == 0 else list(prompt)  # type: ignore[arg-type]
+        if len(prompts) != len(texts):
+            raise UserError(f"{len(texts)} essays have {len(prompts)} prompts; give one for each")
+        if not len(texts):
+            return []
+        wheres = [f"essay {number}" for number in range(1, len(texts) + 1)]
+        found = self.score_essays(self.placed(Essays.of(texts, prompts, wheres)), score_range)
+        names, scores = self.columns.score_column, []
+        for row, reason in zip(found.provisional.tolist(), found.reasons.tolist(), strict=True):
+            provisional = {name: x for name, x in zip(names, row, strict=True) if not np.isnan(x)}
+            scores.append(
+                Score(None if reason else provisional.get(names[0]), reason or None, provisional)
+            )
+        return scores
+
+    def placed(self, essays: Essays) -> Essays:
+        """Essays that name no prompt belong to the run's only one."""
+        if set(essays.prompts) != {ONLY_PROMPT} or ONLY_PROMPT in self.prompts:
+            return essays
+        if len(self.prompts) > 1:
+            raise UserError(
+                f"{essays.wheres[0]}: names no prompt, and the run has {self._listed}; "
+                "give --prompt-column, or --prompt for all the essays"
+            )
+        return essays.under(self.prompts[0])
+
+    def score_essays(self, essays: Essays, score_range: str | Sequence[str] = ()) -> Scores:
+        unseen = self._unseen_scales(essays, score_range)
+        wording = Wording.of(essays.texts, self.reader.tokenizer)
+        [vectors] = self.reader.vectors(self._encoder, wording, [self.reader.routes[self._route]])
+        examples = Examples(essays, wording, vectors)
+        provisional = np.full((len(essays), len(self.columns.score_column)), np.nan)
+        for index, scale in enumerate([*self.scales, *unseen]):
+            if len(rows := np.flatnonzero(essays.prompts == scale.prompt)):
+                estimates = (
+                    self._head.estimate_unseen(examples.take(rows), scale)
+                    if scale in unseen
+                    else self._head.estimate(examples.take(rows), index, scale)
+                )
+                blank = wording.lengths[rows] == 0
+                provisional[rows, scale.column] = np.where(
+                    blank, scale.low, scale.nearest(estimates)
+                )
+        numbers = {prompt: number for number, prompt in enumerate(self.prompts)}
+        reasons = self._screen.reasons(
+            wording, np.array([numbers.get(p, -1) for p in essays.prompts])
+        )
+        return Scores(provisional, reasons, [*self.scales, *unseen], wording.lengths)
+
+    @cached_property
+    def columns(self) -> ScoredColumns:
+        return parse(ScoredColumns, self.record["columns"])
+
+    @cached_property
+    def scales(self) -> list[Scale]:
+        return [Scale(*values) for values in self.record["scales"]]
+
+    @property
+    def prompts(self) -> list[str]:
+        return self.record["prompts"]
+
+    @property
+    def setting(self) -> Record:
+        layers = len(self.reader.routes[self._route])
+        return {"precision": self.precision, "layers": layers}
+
+    def _unseen_scales(self, essays: Essays, score_range: str | Sequence[str]) -> list[Scale]:
+        ranges, scales = parse_ranges(score_range), []
+        for prompt in sorted_prompts(essays.prompts[~np.isin(essays.prompts, self.prompts)]):
+            if not (scale := declared_scale(ranges, prompt)):
+                raise UserError(
+                    f"{essays.wheres[np.argmax(essays.prompts == prompt)]}: the run has not seen "
+                    f"prompt {prompt[:40]!r}, only {self._listed}; correct it, or give its "
+                    "--score-range LOW:HIGH for rougher scores"
+                )
+            scales.append(scale)
+        return scales
+
+    @property
+    def _listed(self) -> str:
+        return ", ".join(prompt[:40] for prompt in self.prompts[:12])
+
+    @property
+    def _route(self) -> int:
+        return len(self.reader.routes) - 1 if self.skipping else 0
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        reader = self.reader
+        return Encoder.trained(reader.folder, self._part("tuned"), self.precision, reader.mesh)
+
+    @cached_property
+    def _head(self) -> Head:
+        if self.reader.settings.method == "paper":
+            head = fresh_head(self.reader, len(self.columns.score_column))
+            return trained_head(head, self._part("tuned"))
+        return RidgeHead(**self._part(f"heads/{self._route}"))
+
+    @cached_property
+    def _screen(self) -> Screen:
+        return Screen(**self._part("screen"))
+
+    def _part(self, name: str) -> dict[str, Any]:
+        found = (key for key in self.arrays if key.startswith(f"{name}/"))
+        return {key.removeprefix(f"{name}/"): self.arrays[key] for key in found}
+
+
+def as_arrays(part: Any) -> dict[str, np.ndarray]:
+    """Of a dataclass that `Scorer` builds again."""
+    return {field.name: np.ascontiguousarray(getattr(part, field.name)) for field in fields(part)}

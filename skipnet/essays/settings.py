@@ -1,0 +1,66 @@
+"""What a user can choose. Importing this does not import JAX."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from runkit.settings import Fraction, Positive
+from skipnet.settings import Names, Precision
+
+
+@dataclass(frozen=True, kw_only=True)
+class EssayColumns:
+    """A column that is not named is found by its usual names."""
+
+    text_column: str | None = None
+    prompt_column: str | None = None
+    """Give "" to treat all the essays as one prompt."""
+    score_range: Names = ()
+    """LOW:HIGH or LOW:HIGH:STEP, after PROMPT= to give it for one prompt. In training it is by
+    default what the file holds; afterwards it is needed for a prompt that the run has not seen."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoredColumns(EssayColumns):
+    score_column: Names = ()
+    """Name several to score traits. The first gives the headline."""
+    rater_column: Names = ()
+    """Two people's own scores for each score column, to report their agreement."""
+    group_column: Names = ()
+    """Report differences between the subgroups that these columns name."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(ScoredColumns):
+    model: str = "distilbert/distilbert-base-uncased"
+    """A DistilBERT's Hugging Face name or folder."""
+    fold: NonNegativeInt | None = None
+    """Split by the ids in --folds, and not at random."""
+    id_column: str | None = None
+    """What the folds' ids refer to."""
+
+    method: Literal["default", "paper"] = "default"
+    """The paper's cuts an essay at one window, and rounds a dense head's output on [CLS]."""
+    tuning: Literal["lora", "full", "frozen"] = "lora"
+    rank: PositiveInt = 16
+    window: Annotated[int, Field(ge=16)] = 256
+    """How many tokens attend to each other. A longer essay takes several windows."""
+    hidden_widths: tuple[PositiveInt, ...] = ()
+    """Of the dense head that training uses."""
+    dropout: Fraction = 0
+
+    seed: NonNegativeInt = 0
+    max_minutes: Positive | None = None
+    """Training is shortened, and the heads are fitted to fewer essays, to fit this."""
+    epochs: Positive = 1
+    batch_size: PositiveInt = 16
+    """Essays in a step, on average."""
+    learning_rate: Positive = 5e-4
+
+    skip: Fraction = 0.5
+    """The share of layers that fast scoring skips: those just below the last."""
+    precision: Precision | None = None
+    """By default int8 if validation shows no loss, and otherwise float32."""
+    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.002
+    """The fall in validation QWK, from float32 with every layer, that counts as no loss."""

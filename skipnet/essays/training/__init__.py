@@ -1,0 +1,1 @@
+"""From scored essays to a run."""

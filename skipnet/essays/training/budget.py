@@ -1,0 +1,47 @@
+"""Fits a run into --max-minutes, of which reading the essays can take more than training does."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from runkit.rundir import Record
+from skipnet.essays.data.reading import Essays
+from skipnet.essays.data.scales import Scale
+from skipnet.essays.data.splits import Split
+from skipnet.essays.model.encoder import Encoder
+from skipnet.essays.model.reader import Reader
+from skipnet.essays.model.wording import Wording
+
+USABLE, MOST_FOR_READING = 0.8, 0.7
+FLOAT_COST = 2.6
+"""Of a float32 pass, in int8 passes."""
+PROBE_TOKENS, FEWEST_ESSAYS = 8000, 30
+
+
+def plan(reader: Reader, wording: Wording, split: Split) -> Record:
+    """The minutes of tuning, and the share of the essays that the heads are fitted to."""
+    if (minutes := reader.settings.max_minutes) is None:
+        return {"minutes": None, "share": 1}
+    tokens = np.array([sum(map(len, windows)) for windows in reader.windows(wording)])
+    probe = wording.take(np.arange(1 + np.searchsorted(np.cumsum(tokens[:-1]), PROBE_TOKENS)))
+    encoder = Encoder.trained(reader.folder, {}, "int8", reader.mesh)
+    reader.vectors(encoder, probe.take(np.arange(1)), reader.routes)
+    began = time.perf_counter()
+    reader.vectors(encoder, probe, reader.routes)
+    cost = tokens * (time.perf_counter() - began) / 60 / tokens[: len(probe.tokens)].sum()
+
+    left = max(USABLE * minutes - cost[split.test].sum(), minutes / 10)
+    reading = cost[split.train].sum() + (1 + FLOAT_COST) * cost[split.validation].sum()
+    share = min(1.0, float(MOST_FOR_READING * left / reading))
+    return {"minutes": float(left - share * reading), "share": share}
+
+
+def sample(
+    essays: Essays, rows: np.ndarray, scales: Sequence[Scale], share: float, seed: int
+) -> np.ndarray:
+    """About `share` of `rows`, with enough left on every scale."""
+    shuffled = np.random.default_rng(seed).permutation(rows)
+    scored = [shuffled[scale.scored(essays.take(shuffled))] for scale in scales]
+    kept = [found[: max(FEWEST_ESSAYS, round(share * len(found)))] for found in scored]
+    return np.unique(np.concatenate(kept))

@@ -1,0 +1,137 @@
+"""Trains the dense head through the shared loop, with the network or on its frozen vectors."""
+
+import functools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from runkit.loop import Task, fit
+from runkit.rundir import Record, RunDirectory
+from runkit.settings import LoopSettings
+from runkit.step import accumulating_step
+from skipnet.essays.model.dense import DenseHead, fresh_head, trained_head
+from skipnet.essays.model.encoder import Encoder, pooled
+from skipnet.essays.model.reader import Reader
+from skipnet.essays.model.windows import Packed, Rows
+from skipnet.transformer.dropout import Dropout, dropout, no_dropout
+from skipnet.transformer.tuning import Tuned, arrays_named, holding, trainable_linear
+
+TOKENS_PER_DEVICE = {"cpu": 512}
+"""In one pass. On a CPU, more would leave the cache; a step accumulates as many as it needs."""
+VALIDATION_ITEMS, VALIDATIONS = 32, 5
+_TRAINED = {"lora": r"blocks\.\d+\.\w+\.(up|down)", "full": ".*"}
+
+
+class Lesson(NamedTuple):
+    """Packed rows or frozen vectors, with a target for each slot."""
+
+    inputs: Rows | Float[Array, "items 1 width"]
+    targets: Float[Array, "items slots columns"]
+    weights: Float[Array, "items slots columns"]
+
+    @classmethod
+    def of(cls, inputs: Packed | np.ndarray, targets: np.ndarray) -> "Lesson":
+        """Each window learns its essay's target, so that no batch has to hold an essay whole."""
+        shares: Any = 1
+        if isinstance(inputs, Packed):
+            held, targets, shares = inputs.rows, targets[inputs.essays], inputs.shares[..., None]
+        else:
+            held, targets = inputs[:, None], targets[:, None]  # type: ignore[assignment]
+        weights = ~np.isnan(targets) * shares
+        weights = weights * len(weights) / max(weights.sum(), 1e-9)
+        return cls(held, np.nan_to_num(targets).astype(np.float32), weights.astype(np.float32))  # type: ignore[arg-type]
+
+    def take(self, items: np.ndarray) -> "Lesson":
+        return jax.tree.map(lambda x: x[items], self)
+
+
+class Network(NamedTuple):
+    encoder: Encoder | None
+    head: DenseHead
+
+
+def trainable(reader: Reader, columns: int) -> tuple[Network, Tuned]:
+    settings, head = reader.settings, fresh_head(reader, columns)
+    params = arrays_named(".*", {"head": head})
+    if settings.tuning == "frozen":
+        return Network(None, head), params
+    choices: dict[str, Any] = {"precision": None, "rank": settings.rank, "seed": settings.seed}
+    make_linear = partial(trainable_linear, tuning=settings.tuning, **choices)
+    encoder = Encoder.load(reader.folder, make_linear, reader.mesh)
+    return Network(encoder, head), params | arrays_named(_TRAINED[settings.tuning], encoder)
+
+
+def squared_error(
+    reader: Reader,
+    tuned: Tuned,
+    network: Network,
+    batch: tuple[Lesson, Int[Array, " items"] | None],
+    progress: Array | None = None,
+) -> Array:
+    """Averaged over the routes, so that the fast one is trained too. Dropout needs the seeds."""
+    (inputs, targets, weights), seeds = batch
+    if isinstance(inputs, Rows):
+        drop: Dropout = no_dropout
+        if seeds is not None and (rate := reader.settings.dropout):
+            drop = dropout(rate, jax.random.key(seeds[0]))
+        states = holding(network.encoder, tuned).states(inputs, reader.routes, drop)  # type: ignore[union-attr]
+        inputs = jnp.stack([pooled(x, inputs, reader.pooling) for x in states])
+    errors = jnp.square(trained_head(network.head, tuned)(inputs) - targets)
+    return (weights * errors).sum((-2, -1)).mean()
+
+
+def tune(
+    reader: Reader,
+    train: Lesson,
+    validation: Lesson,
+    essays: int,
+    minutes: float | None,
+    run: RunDirectory,
+) -> Record:
+    settings, mesh, items = reader.settings, reader.mesh, len(train.targets)
+    network, params = trainable(reader, train.targets.shape[-1])
+    per_device = max(1, round(settings.batch_size * items / essays / mesh.size))
+    most = TOKENS_PER_DEVICE.get(jax.default_backend(), 8192) // reader.window
+    at_once = per_device if network.encoder is None else min(per_device, max(1, most))
+    shape = round(per_device / at_once), at_once * mesh.size
+
+    @functools.lru_cache(2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([settings.seed, epoch]).permutation(items)
+
+    def batch(step: int) -> tuple[Lesson, np.ndarray]:
+        counted = step * math.prod(shape) + np.arange(math.prod(shape))
+        chosen = np.reshape([order(index // items)[index % items] for index in counted], shape)
+        seeds = np.random.default_rng([settings.seed, step]).integers(2**31, size=shape)
+        return train.take(chosen), seeds.astype(np.int32)
+
+    loss = partial(squared_error, reader)
+    measure = jax.jit(loss)
+    sample = np.linspace(0, len(validation.targets) - 1, VALIDATION_ITEMS * mesh.size, dtype=int)
+
+    def validate(tuned: Tuned) -> Record:
+        parts = np.resize(sample, (max(1, len(sample) // shape[1]), shape[1]))
+        losses = [measure(tuned, network, (validation.take(part), None)) for part in parts]
+        return {"loss": float(np.mean(losses))}
+
+    def make_step(*arguments: Any) -> Callable:
+        return partial(accumulating_step(*arguments), network)
+
+    loop = LoopSettings(
+        seed=settings.seed,
+        steps=math.ceil(settings.epochs * items / math.prod(shape)),
+        max_minutes=minutes,
+        learning_rate=settings.learning_rate,
+        weight_decay=0,
+        average_decay=0,
+        validations=VALIDATIONS,
+    )
+    # The sample is too small to rank weights by, so the last are kept.
+    task = Task("essays", params, loss, batch, validate, lambda _: None, make_step)
+    return fit(task, loop, run, mesh)
