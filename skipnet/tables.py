@@ -114,7 +114,10 @@ def _from_records(path: Path, records: list[tuple[str, Any]], needs: Needs) -> T
 def _from_workbook(path: Path, needs: Needs) -> Table:
     try:
         with within_limit(path).open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False)
+                for name in book.sheet_names
+            }
     except CalamineError as error:
         raise UserError(f"{path}: not a workbook ({error}); save it again") from None
     tables, first = {}, ""

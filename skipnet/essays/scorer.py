@@ -128,7 +128,7 @@ class Scorer:
                     blank, scale.low, scale.nearest(estimates)
                 )
         numbers = {prompt: number for number, prompt in enumerate(self.prompts)}
-        reasons = self._screen.reasons(
+        reasons = self.screen.reasons(
             wording, np.array([numbers.get(p, -1) for p in essays.prompts])
         )
         return Scores(provisional, reasons, [*self.scales, *unseen], wording.lengths)
@@ -183,7 +183,7 @@ class Scorer:
         return RidgeHead(**self._part(f"heads/{self._route}"))
 
     @cached_property
-    def _screen(self) -> Screen:
+    def screen(self) -> Screen:
         return Screen(**self._part("screen"))
 
     def _part(self, name: str) -> dict[str, Any]:

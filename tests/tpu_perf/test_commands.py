@@ -53,6 +53,7 @@ def test_only_the_kaggle_layout_recipes_use_candidate_frequency():
     paths = set(ROOT.glob("configs/*.toml")) - {
         *ROOT.glob("configs/lm_*"),
         *ROOT.glob("configs/vision_*"),
+        *ROOT.glob("configs/essays_*"),
     }
     recipes = {path.stem: load_recipe(TrainSettings, path) for path in paths}
     using = {name for name, recipe in recipes.items() if recipe.model.candidate_frequency}

@@ -1,12 +1,13 @@
-"""Reads and validates one TPUGraphs file."""
+"""Reads, validates and writes one TPUGraphs file."""
 
 from pathlib import Path
 
 import numpy as np
 
+from runkit.files import replacing
 from tpu_perf.data import schema
 from tpu_perf.data.archive import Archive, AtMost, open_archive
-from tpu_perf.data.graph import Configs, Graph, Kind
+from tpu_perf.data.graph import Configs, Graph, Kind, LayoutOptions
 from tpu_perf.data.options import read_options
 
 NODES = AtMost(500_000, "nodes")
@@ -44,6 +45,19 @@ def read_npz(
     return graph, Configs(values, runtimes, normalizers)
 
 
+def graph_of(arrays: dict[str, np.ndarray], options: LayoutOptions | None) -> Graph:
+    """From arrays that this package made, which need no checks."""
+    features = _with_marked_padding(arrays["node_feat"].copy())
+    return Graph(
+        "", features, arrays["node_opcode"], arrays["edge_index"].astype(np.int32), options
+    )
+
+
+def write_npz(path: str | Path, arrays: dict[str, np.ndarray]) -> None:
+    with replacing(Path(path)) as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+
+
 def _kind_of(archive: Archive, wanted: Kind | None) -> Kind:
     found = [kind for kind, key in _CONFIG_KEY.items() if key in archive]
     if wanted and found and wanted not in found:
@@ -73,7 +87,11 @@ def _read_features(archive: Archive) -> np.ndarray:
     features = _as_float32(archive, "node_feat", stored)
     if len(features) == 0:
         raise archive.error("has no nodes")
-    # The files pad layouts with 0, which is also an axis. Configs pad with -1.
+    return _with_marked_padding(features)
+
+
+def _with_marked_padding(features: np.ndarray) -> np.ndarray:
+    """The files pad layouts with 0, which is also an axis. Configs pad with -1."""
     ranks = np.count_nonzero(features[:, schema.DIMENSIONS], axis=1)
     features[:, schema.LAYOUT][np.arange(schema.MAX_RANK) >= ranks[:, None]] = -1
     return features

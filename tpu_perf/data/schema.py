@@ -7,6 +7,7 @@ TILE_FEATURES = 24
 MAX_RANK = 6
 PORTS = 3
 """A layout config covers a node's output, first operand and second operand."""
+PORT_NAMES = "output", "first operand", "second operand"
 LAYOUT_SLOTS = PORTS * MAX_RANK
 
 LANES = 128

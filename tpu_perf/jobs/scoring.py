@@ -76,6 +76,12 @@ class Ranker:
         blocks = self.scorer.blocks(self.scorer.network.encoder(graph), configs)
         return self.scorer.score_blocks(self.params, blocks)
 
+    def state_costs(self, block: Block) -> Float[np.ndarray, " states"]:
+        """Of a layout run with the sum readout."""
+        costs = jax.jit(lambda params, block: self.scorer.network.module(params).state_costs(block))
+        padded = buckets.pad(block, buckets.GrowingShapes().choose(buckets.sizes_of(block)))
+        return np.asarray(costs(self.params, padded), float)
+
 
 def load_rankers(runs: Runs) -> list[Ranker]:
     """A cross-validation folder stands for all of its folds."""

@@ -4,6 +4,7 @@ Its nodes are the configurable ops and the links between them (or, for the paper
 A node's first state depends on the options of at most two ops, so a table lists them all.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -88,6 +89,12 @@ class CostGraph:
         entries = sizes.prod(axis=1)
         within = by_op[self._ops[:, 0]] * sizes[:, 1:].astype(np.uint16) + by_op[self._ops[:, 1]]
         return self._table[(np.cumsum(entries) - entries)[:, None] + within]
+
+    def tables(self) -> Iterator[tuple[list[int], Int[np.ndarray, "options options"]]]:
+        """Each node's two ops, and its state for each pair of their options."""
+        shapes = self._sizes[self._ops]
+        tables = np.split(self._table, np.cumsum(shapes.prod(axis=1))[:-1])
+        return zip(self._ops.tolist(), map(np.reshape, tables, shapes.tolist()), strict=True)
 
     def _op_nodes(self) -> _Nodes:
         options, settings = self._options, self._settings

@@ -35,9 +35,9 @@ class LayoutEncoder:
     """Turns a graph's configs into blocks. What does not depend on the configs is done once."""
 
     def __init__(self, graph: Graph, settings: ModelSettings) -> None:
-        self._graph = CostGraph(graph, settings)
+        self.cost_graph = CostGraph(graph, settings)
         self._hops = settings.hops
-        self._nodes = len(self._graph.neighbours.degrees)
+        self._nodes = len(self.cost_graph.neighbours.degrees)
 
     def block(self, configs: np.ndarray, length: int | None = None) -> tuple[LayoutBlock, int]:
         """A block of `length` columns, and how many leading `configs` fitted into it."""
@@ -45,9 +45,9 @@ class LayoutEncoder:
         length = length or affordable
         count = min(len(configs), length, affordable)
         while True:
-            states, rounds = self._graph.first_states(configs[:count]), []
+            states, rounds = self.cost_graph.first_states(configs[:count]), []
             for _ in range(self._hops):
-                states, step = refine(states, self._graph.neighbours)
+                states, step = refine(states, self.cost_graph.neighbours)
                 rounds.append(step)
             if count <= 2 or all(
                 len(step.own) <= max(MAX_STATES, 4 * self._nodes) for step in rounds
@@ -55,8 +55,8 @@ class LayoutEncoder:
                 break
             count //= 2
         block = LayoutBlock(
-            self._graph.context,
-            self._graph.states,
+            self.cost_graph.context,
+            self.cost_graph.states,
             tuple(rounds),
             np.pad(states, ((0, 0), (0, length - count)), mode="edge"),
             np.ones(self._nodes, np.float32),
@@ -79,19 +79,25 @@ class LayoutNetwork(nnx.Module):
 
     def __call__(self, block: LayoutBlock) -> Float[Array, " configs"]:
         """The logarithm of each config's cost."""
+        is_node = block.is_node[:, None]
+        if self.readout == "sum":
+            return jnp.log((self.state_costs(block)[block.states] * is_node).sum(axis=0))
+        states, _ = self._last_states(block)
+        configs = jnp.arange(block.states.shape[1])
+        counts = jnp.zeros((len(states), len(configs))).at[block.states, configs].add(is_node)
+        pooled = jnp.matmul(counts.T, normalise(states), precision="highest") / is_node.sum()
+        return self.head(pooled)
+
+    def state_costs(self, block: LayoutBlock) -> Float[Array, " states"]:
+        states, seconds = self._last_states(block)
+        # Like exp near 0, but with polynomial tails: a cost that falls to nothing can recover.
+        return seconds * jnp.exp(2 * jnp.arcsinh(self.head(states) / 2))
+
+    def _last_states(self, block: LayoutBlock) -> tuple[Array, Array]:
         first = block.first
         anchors = self.context(block.context)[first.anchors].reshape(len(first.anchors), -1)
         states = self.mix(jax.nn.silu(self.input(jnp.concatenate([anchors, first.features], 1))))
         seconds = jnp.asarray(first.seconds)
         for layer, graph in zip(self.rounds, block.rounds, strict=True):
             states, seconds = layer(states, graph), seconds[graph.own]
-
-        is_node = block.is_node[:, None]
-        if self.readout == "pooled":
-            configs = jnp.arange(block.states.shape[1])
-            counts = jnp.zeros((len(states), len(configs))).at[block.states, configs].add(is_node)
-            pooled = jnp.matmul(counts.T, normalise(states), precision="highest") / is_node.sum()
-            return self.head(pooled)
-        # Like exp near 0, but with polynomial tails: a cost that falls to nothing can recover.
-        factors = jnp.exp(2 * jnp.arcsinh(self.head(states) / 2))
-        return jnp.log(((seconds * factors)[block.states] * is_node).sum(axis=0))
+        return states, seconds

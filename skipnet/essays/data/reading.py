@@ -52,8 +52,8 @@ class Essays:
                 raise UserError(f"{where}: is over the limit of {MAX_CHARACTERS:,} characters")
             if not name:
                 raise UserError(f"{where}: names no prompt; fill it in")
-        arrays = (np.array(values, object) for values in (texts, names, wheres))
-        return cls(*arrays, np.zeros((len(texts), 0)), np.zeros((len(texts), 0, 2)))  # type: ignore[call-arg]
+        cells, unscored = np.array([texts, names, wheres], object), np.zeros((len(texts), 0, 2))
+        return cls(cells[0], cells[1], cells[2], unscored[..., 0], unscored)
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -59,7 +59,7 @@ def measure(scorer: Scorer, essays: Essays, columns: ScoredColumns, left_out: Re
 
 def _of_column(sittings: list[_Sitting], essays: Essays, scores: Scores) -> Record:
     samples = np.array([resampled(qwk, s.human, s.model, seed=n) for n, s in enumerate(sittings)])
-    prompts = {
+    prompts: dict[str, Record] = {
         sitting.scale.prompt: _of_prompt(sitting, essays, scores) | {"qwk_interval": interval(own)}
         for sitting, own in zip(sittings, samples, strict=True)
     }

@@ -33,7 +33,7 @@ def _draw_confusion(axes: Axes, figures: Record) -> None:
     low, high = min(scale["low"], human.min()), max(scale["high"], human.max())
     levels = min(round((high - low) / scale["step"]) + 1, 101)
     ends = low - scale["step"] / 2, high + scale["step"] / 2
-    axes.hist2d(human, model, levels, [ends, ends], weights=counts, cmap="Blues", vmin=0)
+    axes.hist2d(human, model, bins=levels, range=[ends, ends], weights=counts, cmap="Blues", vmin=0)
     axes.axline((low, low), slope=1, color="grey", linewidth=0.5)
     axes.set(xlabel="human score", ylabel="model's score", aspect="equal")
     for axis in (axes.xaxis, axes.yaxis):

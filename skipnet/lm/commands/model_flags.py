@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal
 
 from runkit.errors import UserError
 from runkit.files import read_text
-from skipnet.lm import policies
 from skipnet.lm.training.settings import StageName
 from skipnet.settings import Precision
+from skipnet.transformer import policies
 
 if TYPE_CHECKING:
     from skipnet.lm.language_model import LanguageModel

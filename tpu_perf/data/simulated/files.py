@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import replacing
 from tpu_perf.data import schema
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, npz_files, split_folder
+from tpu_perf.data.npz import write_npz
 from tpu_perf.data.simulated import layouts, programs, tiles
 from tpu_perf.data.simulated.programs import Program, graph_arrays
 
@@ -45,8 +45,7 @@ def write_demo_collection(
                 )
                 for name, arrays in _files(collection, index, configs, rng).items():
                     path = target / f"{PREFIX}{split}{index}_{name}.npz"
-                    with replacing(path) as partial, partial.open("wb") as file:
-                        np.savez_compressed(file, simulated=True, **arrays)  # type: ignore[arg-type]
+                    write_npz(path, {"simulated": np.array(True)} | arrays)
     return folder
 
 

@@ -1,0 +1,76 @@
+"""python -m benchmarks.essays.speed RUN [PYTHON_WITH_TORCH]
+
+Scoring fold 0's test part, beside transformers over the same windows. The two take turns on
+quarters of it, so that a drift in the machine's speed falls on both. Ours is timed from text to
+scores and flags; transformers only from padded tokens to pooled vectors.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import run, show, timed
+from benchmarks.essays.inputs import fold_0
+from skipnet.essays.api import ScoredColumns, Scorer
+from skipnet.essays.data.writing import write_csv
+from skipnet.essays.model.wording import Wording
+from skipnet.essays.report.measuring import measure
+
+TURNS = 4
+
+
+def beside_transformers(scorer, essays, python):
+    command = [python, "-m", "benchmarks.essays.peer", scorer.reader.folder]
+    peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def peer_seconds(essays, batch_tokens):
+        windows = scorer.reader.windows(Wording.of(essays.texts, scorer.reader.tokenizer))
+        windows = [window.tolist() for own in windows for window in own]
+        print(json.dumps([windows, batch_tokens]), file=peer.stdin, flush=True)
+        return float(peer.stdout.readline()), sum(map(len, windows))
+
+    sample = essays.take(np.arange(0, len(essays), 40))
+    scorer.score_essays(sample)
+    peer_seconds(sample, 1024)
+    best = min((512, 1024, 2048, 4096), key=lambda size: peer_seconds(sample, size))
+    turns = [essays.take(np.arange(turn, len(essays), TURNS)) for turn in range(TURNS)]
+    ours, theirs, tokens = np.sum(
+        [(timed(scorer.score_essays, part), *peer_seconds(part, best)) for part in turns], axis=0
+    )
+    peer.communicate()
+    figures = {"ours_seconds": ours, "transformers_seconds": theirs, "speed_up": theirs / ours}
+    show("test part", **scorer.setting, **figures, tokens=tokens, peer_batch_tokens=best)
+
+
+def beside_float32(path, essays):
+    for choice in ({}, {"precision": "float32", "skipping": False}):
+        scorer, began = Scorer.load(path, **choice), time.perf_counter()
+        report = measure(scorer, essays, ScoredColumns(score_column=("score",)), {})
+        show("quality", **scorer.setting, qwk=report["qwk"], seconds=time.perf_counter() - began)
+
+
+def interfaces(path, essays):
+    with tempfile.TemporaryDirectory() as folder:
+        data, out = Path(folder, "essays.csv"), Path(folder, "scored.csv")
+        for name, count in [("cold", 1), ("warm", 1), ("warm", 300)]:
+            part = essays.take(np.linspace(0, len(essays) - 1, count, dtype=int))
+            write_csv(data, [("prompt", "essay"), *zip(part.prompts, part.texts, strict=True)])
+            words = "essays", "score", "--run", path, data, "--out", out
+            _, seconds, gigabytes = run("skipnet", *words, cache=folder)
+            show(f"command, {name}", essays=count, seconds=seconds, gigabytes=gigabytes)
+    scorer = Scorer.load(path)
+    calls = [timed(scorer.score, [essays.texts[0]], essays.prompts[0]) for _ in range(5)]
+    show("python, one essay", first_seconds=calls[0], later_seconds=min(calls))
+
+
+if __name__ == "__main__":
+    path, python = sys.argv[1], (sys.argv[2:] or [sys.executable])[0]
+    _, essays, test = fold_0()
+    beside_transformers(Scorer.load(path), essays.take(test), python)
+    beside_float32(path, essays.take(test))
+    interfaces(path, essays.take(test))

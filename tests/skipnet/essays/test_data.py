@@ -1,0 +1,156 @@
+import csv
+import json
+
+import numpy as np
+import openpyxl
+import pytest
+
+from runkit.errors import UserError
+from skipnet.essays.agreement import qwk
+from skipnet.essays.data.reading import read_essays
+from skipnet.essays.data.scales import Scale, parse_ranges, scales_of
+from skipnet.essays.data.splits import listed_split, random_split
+from skipnet.essays.data.writing import write_csv
+from skipnet.essays.settings import EssayColumns, ScoredColumns
+
+TEXTS = ['\u201cCaf\xe9\u201d\u2026 she said, "no".\n\nThen; left', "Short"]
+QUOTED = '"' + TEXTS[0].replace('"', '""') + '"'
+SAVED = {
+    "plain.csv": f"prompt,essay,score\n1,{QUOTED},2.5\n2,Short,\n".encode(),
+    "excel.csv": f"Term 1\n\nPrompt;ESSAY;Score\n1,0;{QUOTED};2,5\n;;\n2;Short;NA\n".replace(
+        "\n", "\r\n"
+    ).encode("cp1252"),
+    "unicode.txt": f"essay_set\tfull text\tscore\n1\t{QUOTED}\t2.50\n2\tShort\t\n".encode("utf-16"),
+    "lines.jsonl": "\n".join(
+        json.dumps({"Text": text, "prompt": prompt, "score": score})
+        for text, prompt, score in zip(TEXTS, (1, 2.0), (2.5, None), strict=True)
+    ).encode(),
+}
+
+
+def read(path, content=None, **columns):
+    if content is not None:
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_essays(path, ScoredColumns(**columns))[1]
+
+
+def assert_is_the_sample(essays):
+    assert (essays.texts.tolist(), essays.prompts.tolist()) == (TEXTS, ["1", "2"])
+    np.testing.assert_array_equal(essays.scores, [[2.5], [np.nan]])
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_same_essays(name, tmp_path):
+    assert_is_the_sample(read(tmp_path / name, SAVED[name]))
+
+
+def test_a_workbook_is_read_unless_two_sheets_fit(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("Marks")
+    for row in [["Term 1"], [], ["Prompt", "Essay", "Score"], [1, TEXTS[0], 2.5], [], [2, "Short"]]:
+        sheet.append([None, *row])
+    book.save(path := tmp_path / "a.XLSX")
+    assert_is_the_sample(essays := read(path))
+    assert essays.wheres[1].endswith("Marks, row 6")
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(UserError, match="the sheets Marks, Marks Copy all fit"):
+        read(path)
+
+
+def test_a_single_column_keeps_its_commas_and_line_breaks(tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"essay\n{QUOTED}\nWell, yes\n", encoding="utf-8")
+    assert read_essays(path, EssayColumns())[1].texts.tolist() == [TEXTS[0], "Well, yes"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("essay,score\na,1\nb,absent\n", "line 3: score is 'absent'"),
+        ('essay,score\na,"1,000"\n', "score is '1,000'"),
+        ("essay,text,score\na,b,1\n", "both essay and text; choose with --text-column"),
+        ("essay,score\nfirst line\nsecond line,1\n", "line 2: has 1 cells"),
+        ("essay,prompt,score\na,1,1\nb,,1\n", "line 3: names no prompt"),
+        ("essay,points\na,1\n", "no header line has the columns essay, score"),
+        ("essay,score\n", "no rows"),
+        ("essay,score\n" + "a" * 200_001 + ",1\n", "line 2: is over the limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_what_is_ambiguous_is_named(content, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / "a.csv", content)
+
+
+def test_asap_is_read_whole_with_its_punctuation(asap, asap_file):
+    table, essays, _ = asap
+    lines = [line.split(b"\t") for line in asap_file.read_bytes().splitlines()[1:]]
+    assert len(essays) == len(lines) == 12_978
+    assert essays.scores[:, 0].tolist() == [float(cells[6]) for cells in lines]
+    for text, cells in zip(essays.texts, lines, strict=True):
+        expected = cells[2].decode("cp1252", "replace").replace("\ufffd", "\x9d")
+        assert text.replace('"', "").strip() == expected.replace('"', "").strip()
+    by_id = dict(zip(table.column("essay_id"), essays.texts, strict=True))
+    assert by_id["1"].startswith("Dear local")
+    assert by_id["10534"].startswith('"When they')
+    assert 'living. "I love to' in by_id["8"]
+    assert sum('""' in text for text in essays.texts) < 40
+    kappas = [qwk(*essays.raters[essays.prompts == p, 0].T) for p in "12345678"]
+    assert np.mean(kappas) == pytest.approx(0.754, abs=1e-3)
+    split = listed_split(table, None, asap_file.parent / "folds", 0)
+    assert list(map(len, split)) == [7787, 2593, 2598]
+
+
+def scored(scores, tmp_path):
+    rows = "".join(f"essay {index},{score}\n" for index, score in enumerate(scores))
+    return read(tmp_path / "a.csv", "essay,score\n" + rows)
+
+
+@pytest.mark.parametrize(
+    ("scores", "declared", "expected"),
+    [
+        ([1, 1.5, 3, 2], (), (1, 3, 0.5)),
+        ([10, 30, 40], (), (10, 40, 10)),
+        ([2, 2], (), (2, 2, 1)),
+        ([2, 4], ["0:5"], (0, 5, 1)),
+        ([1, 2, 3, 99], ["ALL=0:100:0.5"], (0, 100, 0.5)),
+    ],
+)
+def test_a_scale_is_found_or_declared(scores, declared, expected, tmp_path):
+    found = scales_of(scored(scores * 5, tmp_path), ["score"], parse_ranges(declared))
+    assert found == [Scale("all", 0, *expected)]
+
+
+@pytest.mark.parametrize(
+    ("scores", "declared", "message"),
+    [
+        ([1, 2, 3, 99] * 3, (), "line 5: score is 99, far from"),
+        ([1, 2, 7] * 4, ["0:5"], "line 4: score is 7, which is not on the scale"),
+        ([1, 2], (), "has 2 different essays"),
+        ([0.0001, 2, 3] * 4, (), "1,001 levels"),
+        ([1, 2] * 5, ["5-1"], "give LOW:HIGH"),
+    ],
+)
+def test_a_doubtful_scale_is_refused(scores, declared, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        scales_of(scored(scores, tmp_path), ["score"], parse_ranges(declared))
+
+
+def test_the_random_split_keeps_copies_together_in_any_order(essay_file):
+    essays = read(essay_file)
+    essays = essays.take(np.r_[: len(essays), :20])
+    essays.texts[-20:] = [f" {text.upper()}" for text in essays.texts[-20:]]
+
+    def parts(essays, seed=0):
+        return [set(essays.digests()[rows]) for rows in random_split(essays, seed)]
+
+    assert list(map(len, parts(essays))) == [72, 24, 24]
+    assert parts(essays) == parts(essays.take(np.arange(len(essays))[::-1])) != parts(essays, 1)
+
+
+def test_written_cells_are_never_formulas(tmp_path):
+    write_csv(path := tmp_path / "a.csv", [["=1+1", " @CAPS1", "-2+3", "-2.5", "a;=b", TEXTS[0]]])
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        assert next(csv.reader(file)) == ["'=1+1", "' @CAPS1", "'-2+3", "-2.5", "a;=b", TEXTS[0]]
+    assert '"a;=b"' in path.read_text(encoding="utf-8")

@@ -1,0 +1,120 @@
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from runkit.devices import data_mesh
+from runkit.errors import UserError
+from runkit.settings import LoopSettings
+from runkit.step import accumulating_step, initial_state
+from skipnet.essays.model.encoder import Encoder, encode, window_vectors
+from skipnet.essays.model.reader import Reader
+from skipnet.essays.model.windows import SLOTS, pack, windows_of
+from skipnet.essays.settings import TrainSettings
+from skipnet.essays.training.tuning import Lesson, squared_error, trainable
+from skipnet.hub import model_folder
+from skipnet.transformer.checkpoint import family_of
+from skipnet.transformer.dropout import dropout
+from skipnet.transformer.flat import Flat
+from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.tuning import holding
+from tests.skipnet.essays.small import save_tiny
+
+EVERY_LAYER = (0, 1, 2, 3)
+
+
+def random_essays(lengths, window):
+    rng = np.random.default_rng(0)
+    return [windows_of(np.r_[2, rng.integers(5, 300, n), 3], window) for n in lengths]
+
+
+def hidden_states(reference, tokens):
+    with torch.no_grad():
+        return reference(torch.tensor(tokens[None])).last_hidden_state[0].numpy()
+
+
+def test_real_weights_match_transformers():
+    folder = model_folder(TrainSettings.model)
+    texts = ["Dear @CAPS1, \u201ccomputers\u201d are realy usefull\u2026", "I dont know."]
+    tokens = Tokenizer(folder).encode_many(texts)
+    assert [t.tolist() for t in tokens] == transformers.AutoTokenizer.from_pretrained(folder)(
+        texts
+    ).input_ids
+    rows = pack([[t] for t in tokens], 32).rows
+    encoder = Encoder.trained(folder, {}, "float32", data_mesh())
+    [states] = jax.jit(lambda encoder: encoder.states(rows, [tuple(range(6))]))(encoder)
+    reference = transformers.AutoModel.from_pretrained(folder)
+    for slot, own in enumerate(tokens, 1):
+        expected = hidden_states(reference, own)
+        np.testing.assert_allclose(states[rows.segments == slot], expected, atol=1e-4)
+
+
+def test_a_vector_is_the_mean_over_every_window_on_any_route(tmp_path):
+    reference, essays = save_tiny(tmp_path), random_essays([700, 0, 158, 159, 20, 20], 160)
+    encoder = Encoder.trained(tmp_path, {}, "float32", data_mesh())
+    found = encode(encoder, pack(essays, 160), [EVERY_LAYER, (0, 3)], "mean", data_mesh())
+    for vectors in found:
+        for vector, windows in zip(vectors, essays, strict=True):
+            states = np.concatenate([hidden_states(reference, window) for window in windows])
+            np.testing.assert_allclose(vector, states.mean(0), atol=1e-4)
+        del reference.transformer.layer[1:3]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_packing_holds_every_token_once_and_wastes_little(seed):
+    lengths = np.random.default_rng(seed).integers(0, [3, 40, 200, 900][seed], 300)
+    essays = random_essays(lengths, 64)
+    packed = pack(essays, 64)
+    found = [[] for _ in essays]
+    for row, slot in zip(*np.nonzero(packed.shares), strict=True):
+        window = packed.rows.tokens[row, packed.rows.segments[row] == slot + 1]
+        found[packed.essays[row, slot]].append(window.tolist())
+    assert list(map(sorted, found)) == [sorted(w.tolist() for w in windows) for windows in essays]
+    assert [sum(len(w) - 2 for w in windows) for windows in found] == lengths.tolist()
+    np.testing.assert_allclose(np.bincount(packed.essays.ravel(), packed.shares.ravel()), 1, 1e-6)
+    assert (packed.rows.segments > 0).mean() > 0.9 or packed.size == -(-300 // SLOTS)
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_the_step_lowers_for_tpu_and_its_weights_carry_over_to_scoring(tuning, bert_folder):
+    settings, mesh = TrainSettings(tuning=tuning, dropout=0.2, window=48), data_mesh()
+    reader = Reader.open(bert_folder, settings, mesh)
+    network, params = trainable(reader, 1)
+    packed = pack(random_essays([46, 30], 48), 48)
+    batch = Lesson.of(packed, np.ones((2, 1))).take(np.array([[0, 1]])), np.zeros((1, 2), np.int32)
+    step = accumulating_step(partial(squared_error, reader), LoopSettings(), mesh)
+    state = jax.eval_shape(partial(initial_state, settings=LoopSettings()), params)
+    exported = jax.export.export(step, platforms=["tpu"])(network, state, batch, np.float32(0))
+    assert exported.platforms == ("tpu",)
+
+    rng = np.random.default_rng(0)
+    tuned = {name: x + rng.normal(0, 0.1, x.shape).astype("f") for name, x in params.items()}
+    scoring = Encoder.trained(bert_folder, tuned, "int8", mesh)
+    arguments = packed.rows, (EVERY_LAYER,), "mean"
+    before, during, after = (
+        window_vectors(Flat.of(encoder), *arguments)
+        for encoder in (
+            network.encoder,
+            holding(network.encoder, tuned),
+            scoring,
+        )
+    )
+    assert abs(after - during).max() < 0.1 * abs(before - during).max()
+    jax.export.export(window_vectors, platforms=["tpu"])(Flat.of(scoring), *arguments)
+
+
+def test_dropout_keeps_the_mean_and_draws_anew():
+    drop = dropout(0.2, jax.random.key(0))
+    first, second = drop(np.ones(20_001)), drop(np.ones(20_001))
+    assert (np.mean(first == 0), first.mean()) == pytest.approx((0.2, 1), abs=0.015)
+    assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.04, abs=0.01)
+
+
+def test_an_encoder_and_a_decoder_are_not_taken_for_each_other(bert_folder, tiny_folder):
+    with pytest.raises(UserError, match="unknown architecture distilbert; use gpt2"):
+        family_of(bert_folder)
+    with pytest.raises(UserError, match="unknown architecture llama; use distilbert"):
+        family_of(tiny_folder, causal=False)

@@ -1,0 +1,37 @@
+"""python -m tpu_perf.collect"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runkit.command import Options, Result, run_command
+from runkit.text_table import table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collect(Options):
+    """Measure programs on this machine into a folder for train's --data. It resumes."""
+
+    out: Path
+    programs: tuple[str, ...] = ("layouts", "tiles")
+    """The built-in suites, or Python modules of your own that define Programs."""
+    only: tuple[str, ...] = ()
+    """Measure only the programs with these names."""
+    configs: int = 128
+    """The most candidates of a program."""
+    rounds: int = 8
+    """Of timing. Half give the runtimes, and half a retest."""
+
+
+def main(options: Collect) -> Result:
+    from tpu_perf.tuning.collecting import collect, programs_in
+
+    programs = programs_in(options.programs, options.only)
+    return collect(programs, options.out, options.configs, options.rounds)
+
+
+def describe(result: Result) -> str:
+    return f"{table(result['programs'])}\nmeasured on {result['device']}, in {result['out']}"
+
+
+if __name__ == "__main__":
+    run_command(Collect, main, describe)

@@ -1,0 +1,1 @@
+"""XLA's protocol buffers as TPUGraphs arrays, with no TensorFlow."""

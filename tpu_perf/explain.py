@@ -1,0 +1,56 @@
+"""python -m tpu_perf.explain"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from runkit.command import Options, Result, run_command
+from runkit.text_table import table
+from tpu_perf.display import marked
+
+TERMS_SHOWN = 15
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explain(Options):
+    """Show which ops and copies make one layout config slower than another, under a run's model."""
+
+    file: Positional[Path]
+    run: Path
+    row: int = 0
+    against: int | None = None
+    """By default, the row that the model ranks first."""
+    out: Path | None = None
+    """The picture, a PNG. By default it goes in RUN/explanations/."""
+
+
+def main(options: Explain) -> Result:
+    from tpu_perf.tuning.explanation import explain
+
+    out = options.out or options.run / "explanations" / f"{options.file.stem}_{options.row}.png"
+    return explain(options.run, options.file, options.row, options.against, out)
+
+
+def describe(result: Result) -> str:
+    rows = {
+        f"{number}. {term['name']}": {
+            "shape": "x".join(map(str, term["shape"])),
+            "layouts": term["layouts"],
+            "against": term["layouts_against"],
+            "change": f"{term['change']:+.2%}",
+        }
+        for number, term in enumerate(result["terms"][:TERMS_SHOWN], 1)
+    }
+    head = (
+        "row {row} against row {against}: {change:+.1%}, of which {change_in_ops:+.1%} in ops and "
+        "{change_in_copies:+.1%} in copies".format(**result)
+    )
+    if result["measured_change"] is not None:
+        head += f"; measured {result['measured_change']:+.1%}"
+    lines = [head, *([table(rows)] if rows else []), f"wrote {result['picture']}"]
+    return marked("\n".join(lines), result)
+
+
+if __name__ == "__main__":
+    run_command(Explain, main, describe)

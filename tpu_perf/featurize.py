@@ -1,0 +1,28 @@
+"""python -m tpu_perf.featurize"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from runkit.command import Options, Result, run_command
+from runkit.text_table import table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Featurize(Options):
+    """Turn a TPUGraphs .pb file, or a serialised HLO module, into TPUGraphs arrays."""
+
+    file: Positional[Path]
+    out: Path
+    """FILE.npz. A file of several kernels becomes the folder FILE/."""
+
+
+def main(options: Featurize) -> Result:
+    from tpu_perf.jobs.featurising import featurize_file
+
+    return featurize_file(options.file, options.out)
+
+
+if __name__ == "__main__":
+    run_command(Featurize, main, lambda result: table(result["files"]))

@@ -1,0 +1,37 @@
+"""python -m tpu_perf.search"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from runkit.command import Options, Result, run_command
+from tpu_perf.display import marked
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search(Options):
+    """Find the best layout under a run's model, beyond the file's rows. --json gives the config."""
+
+    file: Positional[Path]
+    run: Path
+    seconds: float = 10
+    """Where the best cannot be proved, stop improving after about this long."""
+
+
+def main(options: Search) -> Result:
+    from tpu_perf.tuning.search import search
+
+    return search(options.run, options.file, options.seconds)
+
+
+def describe(result: Result) -> str:
+    text = (
+        "score {score:.6f}, against {best_listed_score:.6f} for row {best_listed_row}, "
+        "from which it differs at {nodes_changed:,} nodes".format(**result)
+    )
+    return marked(text + "; none is better under this model" * result["exact"], result)
+
+
+if __name__ == "__main__":
+    run_command(Search, main, describe)

@@ -1,0 +1,1 @@
+"""From a ranking to a faster program: search, applying a config, and measuring."""

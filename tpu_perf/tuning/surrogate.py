@@ -1,0 +1,65 @@
+"""Learns from a few measurements which candidate to measure next."""
+
+import itertools
+
+import numpy as np
+from jaxtyping import Float
+from scipy import linalg, special
+from scipy.spatial.distance import cdist
+
+REACHES = (1.5, 3, 6)
+NOISES = (0.01, 0.06)
+TRUSTS = (0.3, 1.5)
+"""Hyperparameters that are averaged over: how far a measurement's news travels, its noise, and
+the weight of a trained run's scores."""
+
+
+def next_candidate(
+    coordinates: Float[np.ndarray, "candidates features"],
+    prior: Float[np.ndarray, " candidates"] | None,
+    measured: dict[int, float],
+) -> int:
+    """The greatest expected improvement, under a Gaussian process.
+
+    `measured` holds times by candidate, and infinity for one that failed.
+    """
+    known, times = np.array(list(measured)), np.array(list(measured.values()))
+    if len(known) == 1:
+        middle = np.square(coordinates - coordinates.mean(0)).sum(1)
+        gains = -(middle if prior is None else prior)
+    else:
+        # On this scale the slow candidates all look alike, and the fast ones stand apart.
+        targets = -np.sqrt(times.min() / times)
+        targets = (targets - targets.mean()) / (targets.std() + 1e-9)
+        gains = _expected_improvement(coordinates, prior, known, targets)
+    gains[known] = -np.inf
+    return int(gains.argmax())
+
+
+def _expected_improvement(
+    coordinates: np.ndarray, prior: np.ndarray | None, known: np.ndarray, targets: np.ndarray
+) -> np.ndarray:
+    distances = cdist(coordinates, coordinates[known])
+    ranks = np.zeros(len(coordinates)) if prior is None else _normal_scores(prior)
+    gains, likelihoods = [], []
+    for reach, noise, trust in itertools.product(REACHES, NOISES, TRUSTS):
+        scaled = np.sqrt(5) * distances / reach
+        covariance = (1 + scaled + scaled**2 / 3) * np.exp(-scaled) + 1
+        covariance += trust**2 / 4 * np.outer(ranks, ranks[known])
+        root = linalg.cholesky(covariance[known] + noise * np.eye(len(known)), lower=True)
+        surprise = linalg.solve_triangular(root, targets - trust / 2 * ranks[known], lower=True)
+        explained = linalg.solve_triangular(root, covariance.T, lower=True)
+        mean = trust / 2 * ranks + surprise @ explained
+        variance = 2 + trust**2 / 4 * ranks**2 - np.square(explained).sum(0)
+        spread = np.sqrt(np.maximum(variance, 1e-9))
+        lead = (mean[known].min() - mean) / spread
+        gains.append(
+            spread * (lead * special.ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
+        )
+        likelihoods.append(-surprise @ surprise / 2 - np.log(root.diagonal()).sum())
+    return special.softmax(likelihoods) @ np.array(gains)
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    """A ranking loss gives scores no scale."""
+    return special.ndtri((np.searchsorted(np.sort(values), values) + 0.5) / len(values))
