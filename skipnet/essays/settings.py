@@ -62,5 +62,5 @@ class TrainSettings(ScoredColumns):
     """The share of layers that fast scoring skips: those just below the last."""
     precision: Precision | None = None
     """By default int8 if validation shows no loss, and otherwise float32."""
-    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.002
+    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.003
     """The fall in validation QWK, from float32 with every layer, that counts as no loss."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from skipnet.essays.model.wording import Wording
 
 # Penalties are relative to a vector, or a bag of tokens, of length 1.
 SURFACE_GAIN = 0.5
-SHARED_PENALTY, BAG_PENALTY = 12, 3
+SHARED_PENALTY, BAG_PENALTY, IMITATION_PENALTY = 12, 3, 0.1
 OWN_PENALTIES = (1.5, 4, 12, 40)
 BAG_SHARES = (0.2, 0.35, 0.5, 0.65)
 PRIOR_ESSAYS = 10
@@ -96,6 +96,32 @@ def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) ->
     weights, token_weights, biases = (np.array(column) for column in zip(*rows, strict=True))
     return RidgeHead(
         weights, token_weights.astype(np.float32), biases, rarity, *map(np.array, (shared, typical))
+    )
+
+
+def imitation(
+    head: RidgeHead, full: Examples, fast: Examples, scales: Sequence[Scale]
+) -> RidgeHead:
+    """The head for other vectors of the same essays. `head`'s estimates have none of the raters'
+    noise, so they teach it better than the scores would."""
+    members = [scale.scored(full.essays) for scale in scales]
+    gains = _gains([fast.take(rows) for rows in members])
+    theirs, ours = full.features, fast.features
+
+    def imitated(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Weights, and then the constant that they need."""
+        targets = theirs[rows] @ weights
+        found = gains * _ridge(_centred(ours[rows]) * gains, _centred(targets), IMITATION_PENALTY)
+        return np.append(found, np.mean(targets - ours[rows] @ found))
+
+    own = np.array(list(map(imitated, head.weights, members)))
+    shared = np.array([imitated(weights, np.arange(len(ours))) for weights in head.shared])
+    return replace(
+        head,
+        weights=own[:, :-1],
+        biases=head.biases + own[:, -1],
+        shared=shared[:, :-1],
+        typical=head.typical - np.outer(shared[:, -1], [1, 0, 0, 0]),
     )
 
 

@@ -15,7 +15,7 @@ from skipnet.essays.data.splits import Split
 from skipnet.essays.model.dense import fresh_head, from_the_middle, trained_head
 from skipnet.essays.model.encoder import Encoder
 from skipnet.essays.model.reader import Reader
-from skipnet.essays.model.ridge import Examples, beyond_surface, fit_ridge
+from skipnet.essays.model.ridge import Examples, beyond_surface, fit_ridge, imitation
 from skipnet.essays.model.screen import Screen
 from skipnet.essays.model.wording import Wording
 from skipnet.essays.report.baselines import fit_baselines
@@ -35,14 +35,15 @@ class Fitting:
     run: RunDirectory
 
     def save_scorer(self, record: Record) -> None:
-        settings, routes = self.reader.settings, range(len(self.reader.routes))
+        settings, routes = self.reader.settings, self.reader.routes
         heads: list[Head]
         if settings.method == "paper":
             columns = self.essays.scores.shape[1]
             heads = [trained_head(fresh_head(self.reader, columns), self._tuned)] * len(routes)
         else:
-            train, validation = (self._examples(part) for part in ("train", "validation"))
-            heads = [fit_ridge(train[route], validation[route], self.scales) for route in routes]
+            full, *fast = self._examples("train")
+            head = fit_ridge(full, self._examples("validation")[0], self.scales)
+            heads = [head, *(imitation(head, full, own, self.scales) for own in fast)]
         candidates = self._candidates(heads)
 
         seen = np.concatenate(self.split[:2])
