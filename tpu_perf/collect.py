@@ -18,7 +18,7 @@ class Collect(Options):
     """Measure only the programs with these names."""
     configs: int = 128
     """The most candidates of a program."""
-    rounds: int = 8
+    rounds: int = 32
     """Of timing. Half give the runtimes, and half a retest."""
 
 

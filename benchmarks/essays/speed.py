@@ -61,8 +61,8 @@ def interfaces(path, essays):
             part = essays.take(np.linspace(0, len(essays) - 1, count, dtype=int))
             write_csv(data, [("prompt", "essay"), *zip(part.prompts, part.texts, strict=True)])
             words = "essays", "score", "--run", path, data, "--out", out
-            _, seconds, gigabytes = run("skipnet", *words, cache=folder)
-            show(f"command, {name}", essays=count, seconds=seconds, gigabytes=gigabytes)
+            seconds = run("skipnet", *words, cache=folder).seconds
+            show(f"command, {name}", essays=count, seconds=seconds)
     scorer = Scorer.load(path)
     calls = [timed(scorer.score, [essays.texts[0]], essays.prompts[0]) for _ in range(5)]
     show("python, one essay", first_seconds=calls[0], later_seconds=min(calls))

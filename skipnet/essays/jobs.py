@@ -11,7 +11,6 @@ from skipnet.essays.data.reading import Essays, read_essays
 from skipnet.essays.data.writing import write_csv
 from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import EssayColumns, ScoredColumns
-from skipnet.pages import page_path
 
 
 def score_file(
@@ -57,8 +56,10 @@ def evaluate(
     include_seen: bool = False,
 ) -> Record:
     """With `out`, also writes the page there, and the JSON beside it."""
+    # Imported late, so that scoring does not wait for Matplotlib.
     from skipnet.essays.report.measuring import measure
     from skipnet.essays.report.page import write_report
+    from skipnet.pages import page_path
 
     data, page = Path(data).expanduser(), page_path(out) if out else None
     if page and page.with_suffix(".json").resolve() == data.resolve():

@@ -76,7 +76,7 @@ def programs_in(modules: Sequence[str] = SUITES, only: Sequence[str] = ()) -> li
 
 
 def collect(
-    programs: Sequence[Program], out: str | Path, configs: int = 128, rounds: int = 8
+    programs: Sequence[Program], out: str | Path, configs: int = 128, rounds: int = 32
 ) -> Record:
     """A program that has its file already is not measured again."""
     if not 2 <= configs <= MAX_CONFIGS or rounds < 2:
