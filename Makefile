@@ -3,7 +3,7 @@ BIN := .venv/bin
 DEMO := runs/demo
 REAL_DATA ?= ../shared/data
 
-.PHONY: demo test lint bench bench-lm bench-vision
+.PHONY: demo test lint bench bench-tuning bench-lm bench-vision bench-essays
 
 demo: .venv/installed-test
 	rm -rf $(DEMO)
@@ -29,6 +29,13 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.ablations
 	$(BIN)/python -m benchmarks.scale
 
+bench-tuning: .venv/installed-bench
+	$(BIN)/python -m benchmarks.tuning.searching
+	$(BIN)/python -m tpu_perf.collect --out runs/corpus --programs tiles --rounds 8
+	$(BIN)/python -m tpu_perf.collect --out runs/corpus --programs layouts --configs 64
+	$(BIN)/python -m benchmarks.tuning.generalisation runs/corpus
+	$(BIN)/python -m benchmarks.tuning.autotuning runs/corpus
+
 bench-lm: .venv/installed-bench
 	$(BIN)/python -m benchmarks.lm.skipping
 	$(BIN)/python -m benchmarks.lm.decoding
@@ -38,6 +45,12 @@ bench-lm: .venv/installed-bench
 bench-vision: .venv/installed-bench
 	$(BIN)/python -m skipnet vision compress --prune 0 --data $(REAL_DATA)/imagenet --out runs/bench_int8
 	$(BIN)/python -m benchmarks.vision.peers $(REAL_DATA)/imagenet runs/bench_int8
+
+bench-essays: .venv/installed-bench
+	$(BIN)/python -m skipnet essays train --config configs/essays_asap.toml --data $(REAL_DATA)/asap/training_set_rel3.tsv --out runs/asap
+	$(BIN)/python -m benchmarks.essays.speed runs/asap
+	$(BIN)/python -m benchmarks.essays.flags runs/asap
+	$(BIN)/python -m benchmarks.essays.unseen 5 0:4 3
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,8 +3,10 @@
 Column names match in any letter case, and with spaces, hyphens or underscores between words.
 """
 
+import functools
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,6 +90,13 @@ def row_of(where: str, record: Any, columns: Sequence[str]) -> Row:
     return Row(where, {column: table.column(column)[0] for column in columns})
 
 
+def plain_label(value: object) -> str:
+    """One spelling for a cell that names something: a spreadsheet may have saved 3 as 3.0."""
+    plain = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold().removesuffix(".")
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain)
+
+
+@functools.lru_cache(1024)
 def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
@@ -101,11 +110,13 @@ def _from_records(path: Path, records: list[tuple[str, Any]], needs: Needs) -> T
         for choices in needs:
             if not _has(list(record), [choices]):
                 raise UserError(f"{where}: has no column {choices[0]!r} among {', '.join(record)}")
-        keyed.append({column_key(name): value for name, value in record.items()})
-        if len(keyed[-1]) < len(record):
-            raise UserError(f"{where}: has more than one column of one name: {', '.join(record)}")
-        for name in record:
-            names.setdefault(column_key(name), name)
+        cells: dict[str, Any] = {}
+        for name, value in record.items():
+            # Two spellings in one record stay two columns.
+            key = f"_{name}" if column_key(name) in cells else column_key(name)
+            cells[key] = value
+            names.setdefault(key, name)
+        keyed.append(cells)
     rows = [[_as_text(record.get(key)) for key in names] for record in keyed]
     header = list(names.values()) or [choices[0] for choices in needs]
     return Table(path, header, [where for where, _ in records], rows)

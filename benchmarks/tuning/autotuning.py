@@ -47,7 +47,7 @@ def summary(curves):
     }
 
 
-def live(program, run, best):
+def live(program, space, every, run, best):
     """The speed-up over the default and the excess over the exhaustive best, timed afresh."""
     arguments, began = program.example(), time.perf_counter()
     choices = {"tiles": program.tiles, "default": program.default}
@@ -55,8 +55,7 @@ def live(program, run, best):
         program.function, *arguments, **choices, run=run, measurements=BUDGET, cache=False
     )
     seconds = time.perf_counter() - began
-    space = space_of(program.function, arguments, **choices)
-    bench, every = Bench(space), space.candidates(10**4, np.random.default_rng(0))
+    bench = Bench(space)
     [chosen] = [choice for choice in every if space.described(choice) == tuned.config]
     calls = [bench.default, bench.call(chosen), bench.call(every[best])]
     default, ours, exhaustive = time_in_turns(calls, 16).min(0)
@@ -66,6 +65,7 @@ def live(program, run, best):
 def tiles(corpus, scratch):
     programs = {program.file_name: program for program in programs_in(["tiles"])}
     curves, taus, lives = {"with a run": [], "with none": [], "random": []}, [], {}
+    unblocked = []
     for fold in range(FOLDS):
         *_, test = write_fold(corpus, TILE, fold, folder := scratch / str(fold))
         train(defaults(TILE, fold), folder, run := folder / "run")
@@ -74,13 +74,18 @@ def tiles(corpus, scratch):
             (graph, configs), retest = read_npz(path), np.load(path)["retest_runtime"]
             program, times = programs[path.name], np.minimum(configs.runtimes, retest)
             prior = ensemble.score(graph, configs.values)
-            coordinates = np.log2(configs.values[:, 8 : 8 + len(program.tiles)])
+            space = space_of(program.function, program.example(), program.tiles, program.default)
+            every = space.candidates(len(times), np.random.default_rng(0))
+            np.testing.assert_array_equal(space.values(every), configs.values)
+            coordinates = space.coordinates(every)
+            unblocked.append(times[coordinates.sum(1).argmax()] <= GOOD * times.min())
             taus.append([kendall_tau(x, configs.runtimes) for x in (prior, retest)])
             curves["with a run"].append(replayed(coordinates, prior, times))
             curves["with none"].append(replayed(coordinates, None, times))
             curves["random"] += at_random(times)
-            lives[program.name] = live(program, run, times.argmin())
+            lives[program.name] = live(program, space, every, run, times.argmin())
     show("tile tau", **dict(zip(("unseen", "retest"), np.mean(taus, 0), strict=True)))
+    show("largest sizes", within_5_percent=np.mean(unblocked))
     for name, found in curves.items():
         show(f"replayed, {name}", **summary(found))
     speed_ups, excess, seconds = np.transpose(list(lives.values()))

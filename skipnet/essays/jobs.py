@@ -11,6 +11,7 @@ from skipnet.essays.data.reading import Essays, read_essays
 from skipnet.essays.data.writing import write_csv
 from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import EssayColumns, ScoredColumns
+from skipnet.tables import column_key
 
 
 def score_file(
@@ -65,8 +66,12 @@ def evaluate(
     if page and page.with_suffix(".json").resolve() == data.resolve():
         raise UserError(f"{page}: its JSON would replace {data}; choose another --out")
     _, essays, columns = read_essays(data, columns or ScoredColumns(), scorer.columns)
-    if len(columns.score_column) > len(trained := scorer.columns.score_column):
-        raise UserError(f"the run scores only {', '.join(trained)}; give a --score-column for each")
+    trained = [column_key(name) for name in scorer.columns.score_column]
+    for place, name in enumerate(map(column_key, columns.score_column)):
+        if place >= len(trained) or (name in trained and name != trained[place]):
+            raise UserError(
+                f"the run scores {', '.join(trained)}; give --score-column in that order"
+            )
     unscored = np.isnan(essays.scores).all(1)
     seen = np.isin(essays.digests(), scorer.arrays["seen"]) & ~unscored
     dropped = {"have no score": unscored, "were used in training": seen & (not include_seen)}

@@ -117,6 +117,7 @@ class TileSpace:
                 raise UserError(f"tiles[{name!r}] is {given!r}; give positive integers")
             self._tiles[name] = np.array(list(dict.fromkeys(sizes)))
         self.sizes = np.array([len(sizes) for sizes in self._tiles.values()])
+        self._largest = np.array([sizes.max() for sizes in self._tiles.values()])
         if math.prod(self.sizes.tolist()) > MAX_TILE_CANDIDATES:
             raise UserError(f"the tiles make over {MAX_TILE_CANDIDATES:,} candidates; give fewer")
         self.default = self.compiled(np.zeros_like(self.sizes))
@@ -133,7 +134,9 @@ class TileSpace:
         return dict(zip(self._tiles, self._bounds(choice[None])[0].tolist(), strict=True))
 
     def coordinates(self, choices: Choices) -> Float[np.ndarray, "configs features"]:
-        return np.log2(self._bounds(choices))
+        """Finer among the large sizes, where a doubling can overflow a cache."""
+        shares = self._bounds(choices) / self._largest
+        return np.log2(shares) / 2 + 2 * np.sqrt(shares)
 
     @cached_property
     def graph(self) -> Graph:
@@ -142,7 +145,7 @@ class TileSpace:
     def values(self, choices: Choices) -> np.ndarray:
         """The sizes are the output bounds. The input bounds say how often each fits its largest."""
         bounds = self._bounds(choices)
-        steps = -(-np.array([sizes.max() for sizes in self._tiles.values()]) // bounds)
+        steps = -(-self._largest // bounds)
         rows = zip(bounds.tolist(), steps.tolist(), strict=True)
         return np.array([tile_row([], *lists) for lists in rows], np.float32)
 
@@ -169,10 +172,9 @@ def space_of(
 ) -> Space:
     if tiles is None and default:
         raise UserError("default names block sizes, so give their candidates as tiles")
-    placed = jax.device_put(tuple(arguments))
     if tiles is None:
-        return LayoutSpace(function, placed)
-    return TileSpace(function, placed, tiles, default)
+        return LayoutSpace(function, arguments)
+    return TileSpace(function, arguments, tiles, default)
 
 
 def module_of(jitted: Any, arguments: Sequence[Any]) -> Message:
@@ -199,4 +201,5 @@ def layout_arrays(options: LayoutOptions, choices: Choices) -> Arrays:
 
 
 def _types(arguments: Any) -> Any:
-    return jax.tree.map(lambda x: f"{x.dtype}{x.shape}", tuple(arguments))
+    shapes = jax.eval_shape(lambda *given: given, *arguments)
+    return jax.tree.map(lambda x: f"{x.dtype}{x.shape}", shapes)

@@ -25,8 +25,8 @@ def next_candidate(
     """
     known, times = np.array(list(measured)), np.array(list(measured.values()))
     if len(known) == 1:
-        middle = np.square(coordinates - coordinates.mean(0)).sum(1)
-        gains = -(middle if prior is None else prior)
+        # With nothing to go on, the largest blocks have the least overhead.
+        gains = coordinates.sum(1) if prior is None else -prior
     else:
         # On this scale the slow candidates all look alike, and the fast ones stand apart.
         targets = -np.sqrt(times.min() / times)

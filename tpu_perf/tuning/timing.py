@@ -27,6 +27,7 @@ class Rejected(Exception):
 class Bench:
     def __init__(self, space: Space, tolerance: float | None = None) -> None:
         self._space, self._tolerance = space, tolerance
+        self._arguments = jax.device_put(tuple(space.arguments))
         self.default = self._compiled(space.default)
         self._expected = jax.device_get(self.default())
 
@@ -43,8 +44,8 @@ class Bench:
         return call
 
     def _compiled(self, jitted: Any) -> Call:
-        executable = jitted.lower(*self._space.arguments).compile()
-        return lambda: jax.block_until_ready(executable(*self._space.arguments))
+        executable = jitted.lower(*self._arguments).compile()
+        return lambda: jax.block_until_ready(executable(*self._arguments))
 
     def _agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
         if (found.shape, found.dtype) != (expected.shape, expected.dtype):
@@ -53,8 +54,10 @@ class Bench:
             return np.array_equal(found, expected)
         tolerance = self._tolerance
         if tolerance is None:
-            # Sums in another order differ by far more than one rounding.
-            tolerance = float(jnp.finfo(expected.dtype).eps) ** 0.5 / 2
+            # Accelerators multiply float32 at less than its precision, and sums in another order
+            # differ by far more than one rounding.
+            coarse = expected.dtype == np.float32 and jax.default_backend() != "cpu"
+            tolerance = float(jnp.finfo(jnp.bfloat16 if coarse else expected.dtype).eps) ** 0.5 / 2
         found, expected = (x.astype(np.promote_types(x.dtype, "f")) for x in (found, expected))
         sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
         typical = np.median(sizes) if sizes.size else 0

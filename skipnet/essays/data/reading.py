@@ -14,9 +14,8 @@ from jaxtyping import Float, UInt64
 from runkit.console import say
 from runkit.errors import UserError
 from runkit.files import within_limit
-from runkit.rundir import Record
 from skipnet.essays.settings import EssayColumns, ScoredColumns
-from skipnet.tables import Table, column_key, load_table
+from skipnet.tables import Table, column_key, load_table, plain_label
 
 MAX_ESSAYS = 200_000
 MAX_CHARACTERS = 200_000
@@ -28,7 +27,7 @@ _SCORE = ("score", "domain1_score", "human_score", "holistic_score", "final_scor
 _PROMPT = ("essay_set", "prompt_id", "prompt_name", "prompt", "question", "topic", "task")
 _RATERS = (("rater1_domain1", "rater2_domain1"), ("rater1", "rater2"), ("rater_1", "rater_2"))
 _NO_SCORE = {"", "na", "n/a", "nan", "null", "-"}
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d\d?)?|\.\d+)", re.ASCII)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d\d?)?|\.\d+)([eE][+-]?\d\d?)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Essays:
     def of(cls, texts: Sequence[str], prompts: Sequence[object], wheres: Sequence[str]) -> "Essays":
         if len(texts) > MAX_ESSAYS:
             raise UserError(f"{wheres[MAX_ESSAYS]}: is past the limit of {MAX_ESSAYS:,} essays")
-        names = [prompt_name(prompt) for prompt in prompts]
+        names = [plain_label(prompt) for prompt in prompts]
         for text, name, where in zip(texts, names, wheres, strict=True):
             if len(text) > MAX_CHARACTERS:
                 raise UserError(f"{where}: is over the limit of {MAX_CHARACTERS:,} characters")
@@ -63,9 +62,9 @@ class Essays:
         return Essays(**arrays, groups={name: x[rows] for name, x in self.groups.items()})
 
     def under(self, prompt: str) -> "Essays":
-        return replace(self, prompts=np.full(len(self), prompt_name(prompt), object))
+        return replace(self, prompts=np.full(len(self), plain_label(prompt), object))
 
-    def left_out(self, masks: dict[str, np.ndarray]) -> Record:
+    def left_out(self, masks: dict[str, np.ndarray]) -> dict[str, dict]:
         """Says which rows will not be used, and why, and returns that for the report."""
         account = {
             reason: {"count": int(mask.sum()), "first": Path(self.wheres[mask][0]).name}
@@ -80,11 +79,6 @@ class Essays:
         """Equal for essays that differ only in spacing or letter case."""
         plain = ("".join(text.casefold().split()).encode(errors="replace") for text in self.texts)
         return np.frombuffer(b"".join(hashlib.sha256(x).digest()[:8] for x in plain), "<u8")
-
-
-def prompt_name(prompt: object) -> str:
-    """A spreadsheet may have saved 3 as 3.0."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(str(prompt).casefold().split()))
 
 
 def read_essays(
@@ -126,7 +120,7 @@ def read_essays(
     for index, name in enumerate(rater_names):
         raters[:, index // 2, index % 2] = _numbers(table, name)
     groups = {
-        name: np.array([cell.casefold() or "(blank)" for cell in table.column(name)], object)
+        name: np.array([plain_label(cell) or "(blank)" for cell in table.column(name)], object)
         for name in scored.group_column or filter(table.has, known.group_column)
     }
     for name, values in groups.items():

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from runkit.errors import UserError
-from skipnet.essays.data.reading import Essays, prompt_name
+from skipnet.essays.data.reading import Essays
+from skipnet.tables import plain_label
 
 MAX_LEVELS = 1001
 MAX_SCALES = 1000
-FEWEST_ESSAYS = 10
+FEWEST_ESSAYS = 5
 _RESOLUTION = 10**4
 _RANGE = re.compile(r"(?:(.+)=)?{0}:{0}(?::{0})?".format(r"(-?\d+(?:\.\d+)?)"))
 
@@ -55,7 +56,7 @@ def parse_ranges(texts: Sequence[str]) -> Ranges:
         if not match or float(match[2]) >= float(match[3]) or float(match[4] or 1) <= 0:
             raise UserError(f"--score-range {text}: give LOW:HIGH, such as 0:4, 1:5:0.5 or 7=0:30")
         prompt, low, high, step = match.groups()
-        ranges[prompt and prompt_name(prompt)] = float(low), float(high), step and float(step)  # type: ignore[assignment]
+        ranges[prompt and plain_label(prompt)] = float(low), float(high), step and float(step)  # type: ignore[assignment]
     return ranges
 
 

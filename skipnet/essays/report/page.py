@@ -21,7 +21,7 @@ def write_report(report: Record, page: Path) -> Record:
         for prompt, figures in column["prompts"].items()
     ][:MOST_PLOTS]
     down, across = -(-len(plots) // ACROSS), min(ACROSS, len(plots))
-    figure = Figure(figsize=(2.8 * across, 2.9 * down), layout="constrained")
+    figure = Figure(figsize=(2.8 * across, 3.1 * down), layout="constrained")
     for number, (title, figures) in enumerate(plots, 1):
         _draw_confusion(figure.add_subplot(down, across, number, title=title), figures)
     return write_page(page, "essays/report/page.html", report, figure)
@@ -34,7 +34,6 @@ def _draw_confusion(axes: Axes, figures: Record) -> None:
     levels = min(round((high - low) / scale["step"]) + 1, 101)
     ends = low - scale["step"] / 2, high + scale["step"] / 2
     axes.hist2d(human, model, bins=levels, range=[ends, ends], weights=counts, cmap="Blues", vmin=0)
-    axes.axline((low, low), slope=1, color="grey", linewidth=0.5)
     axes.set(xlabel="human score", ylabel="model's score", aspect="equal")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(7, integer=True))
@@ -42,3 +41,5 @@ def _draw_confusion(axes: Axes, figures: Record) -> None:
         for x, y, count in zip(human, model, counts, strict=True):
             colour = "white" if count > counts.max() / 2 else "black"
             axes.text(x, y, f"{count:.0f}", ha="center", va="center", color=colour, fontsize=9)
+    else:
+        axes.axline((low, low), slope=1, color="grey", linewidth=0.5)

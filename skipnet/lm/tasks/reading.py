@@ -1,7 +1,5 @@
 """From a task and a path to its examples."""
 
-import re
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +7,7 @@ from typing import Any, Literal
 from runkit.errors import UserError
 from skipnet.lm.tasks.parallel import read_parallel
 from skipnet.lm.tasks.task import BUILT_IN, Example, Task
-from skipnet.tables import Row, read_records, read_table, row_of
+from skipnet.tables import Row, plain_label, read_records, read_table, row_of
 
 Split = Literal["train", "test"]
 MAX_LABELS = 100
@@ -24,36 +22,30 @@ def read_examples(task: Task, path: Path, split: Split) -> list[Example]:
     rows = _rows(task, path, split)
     if not rows:
         raise UserError(f"{path}: holds no examples of {task.name}")
-    words = {_label_key(word): word for word in task.words}
-    words |= {_label_key(value): word for value, word in task.labels.items()}
+    words = {plain_label(word): word for word in task.words}
+    words |= {plain_label(value): word for value, word in task.labels.items()}
     examples = []
     for where, cells in rows:
         answer = cells[task.answer]
         if not answer or not any(cells[column] for column in task.columns):
             empty = task.answer if not answer else task.columns[0]
             raise UserError(f"{where}: {empty} is empty; fill it in or remove the row")
-        if words and _label_key(answer) not in words:
+        if words and plain_label(answer) not in words:
             known = ", ".join(task.labels)
             raise UserError(f"{where}: {task.answer} is {answer[:40]!r}, not one of {known}")
-        examples.append(Example(task.fill(cells), words[_label_key(answer)] if words else answer))
+        examples.append(Example(task.fill(cells), words[plain_label(answer)] if words else answer))
     return examples
 
 
 def with_labels_of(task: Task, path: Path) -> Task:
     """A user's task is a classification if its training answers are few and repeat."""
     answers = [row.cells[task.answer] for row in _rows(task, path, "train")]
-    spellings = {_label_key(answer): answer for answer in reversed(answers) if answer}
+    spellings = {plain_label(answer): answer for answer in reversed(answers) if answer}
     if len(spellings) == 1:
         raise UserError(f"{path}: every {task.answer} is the same; there is nothing to learn")
     if not spellings or len(spellings) > min(MAX_LABELS, len(answers) / 4):
         return task
     return replace(task, metric="accuracy", labels={a: a for _, a in sorted(spellings.items())})
-
-
-def _label_key(value: str) -> str:
-    """Spreadsheets change a label's case, and write 1 as 1.0."""
-    plain = " ".join(unicodedata.normalize("NFKC", value).split()).casefold().removesuffix(".")
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", plain)
 
 
 def _rows(task: Task, path: Path, split: Split) -> list[Row]:

@@ -11,7 +11,15 @@ from nbclient import NotebookClient
 from sklearn.metrics import cohen_kappa_score
 
 from runkit.errors import UserError
-from skipnet.essays.api import EssayColumns, Scorer, evaluate, load_recipe, score_file, train
+from skipnet.essays.api import (
+    EssayColumns,
+    ScoredColumns,
+    Scorer,
+    evaluate,
+    load_recipe,
+    score_file,
+    train,
+)
 from skipnet.essays.training import fitting
 from tests.helpers import ROOT, command
 from tests.skipnet.essays.small import essay, write_essays
@@ -101,6 +109,8 @@ def test_essays_that_were_trained_on_are_left_out_aloud(scorer, essay_run, essay
     assert (report["essays"], report["qwk"]) == (24, essay_run["qwk"])
     assert "left out 96 rows that were used in training" in capsys.readouterr().err
     assert evaluate(scorer, essay_file, include_seen=True)["seen_in_training"] == 96
+    with pytest.raises(UserError, match="scores score, length; give --score-column in that order"):
+        evaluate(scorer, essay_file, columns=ScoredColumns(score_column=("length",)))
 
 
 def test_an_interrupted_run_resumes_and_another_is_refused(
@@ -132,9 +142,18 @@ def test_every_recipe_loads():
     assert tunings == ["lora", "frozen", "frozen", "full"]
 
 
-def test_the_notebook_trains_and_scores(bert_folder, essay_file, tmp_path, monkeypatch):
+def test_the_notebook_trains_and_scores_on_four_devices(
+    bert_folder, essay_file, tmp_path, monkeypatch
+):
     for name, value in {"DATA": essay_file, "STORE": tmp_path, "MODEL": bert_folder}.items():
         monkeypatch.setenv(f"SKIPNET_{name}", str(value))
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
     notebook = nbformat.read(ROOT / "notebooks/essays.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600).execute(cwd=ROOT)
-    assert len(rows_of(tmp_path / "scored.csv")) == 120
+    rows = rows_of(tmp_path / "scored.csv")
+    alone = Scorer.load(tmp_path / "essays").score(
+        *([row[k] for row in rows] for k in ("essay", "prompt"))
+    )
+    assert [float(row["provisional_score"]) for row in rows] == [
+        s.provisional["score"] for s in alone
+    ]

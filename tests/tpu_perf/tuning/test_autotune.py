@@ -17,6 +17,7 @@ from tpu_perf.tuning.surrogate import next_candidate
 from tpu_perf.tuning.timing import Bench
 
 X = np.random.default_rng(0).standard_normal((4, 8, 8)).astype(np.float32)
+CUSTOM = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")
 
 
 @pytest.fixture
@@ -60,9 +61,6 @@ def test_layouts_reach_nested_ops_and_change_no_value():
         jax.grad(lambda i, f=f: f(i)["out"].sum())(inputs)["x"] for f in (function, nested)
     ]
     np.testing.assert_allclose(*gradients, atol=1e-2)
-
-
-CUSTOM = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")
 
 
 def test_a_slot_names_the_most_minor_axes_first():
