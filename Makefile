@@ -3,9 +3,9 @@ BIN := .venv/bin
 DEMO := runs/demo
 REAL_DATA ?= ../shared/data
 
-.PHONY: demo test lint bench bench-tuning bench-lm bench-vision bench-essays
+.PHONY: demo test lint bench bench-ranking bench-tuning bench-lm bench-vision bench-essays
 
-demo: .venv/installed-test
+demo: .venv/installed-all
 	rm -rf $(DEMO)
 	$(BIN)/python -m tpu_perf.simulate --out $(DEMO)/data
 	$(BIN)/python -m tpu_perf.train --config configs/layout_joint.toml --steps 2000 --data $(DEMO)/data --out $(DEMO)/layout
@@ -21,8 +21,12 @@ lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks.interfaces
+
+bench-ranking: .venv/installed-bench
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.real_files
 	$(BIN)/python -m benchmarks.convergence

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 REAL_DATA = Path(os.environ.get("REAL_DATA", "../shared/data"))
 TPUGRAPHS = REAL_DATA / "tpugraphs"
+SMALL_GRAPH = TPUGRAPHS / "alexnet/npz/layout/xla/random/valid/alexnet.npz"
 LARGE_GRAPH = (
     TPUGRAPHS / "official/npz/layout/nlp/default/test/3a0c5517a87df8d82fd637b83298a3ba.npz"
 )

@@ -6,10 +6,8 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import winner
-from benchmarks.common import LARGE_GRAPH, TPUGRAPHS, run, show, timed
+from benchmarks.common import LARGE_GRAPH, SMALL_GRAPH, TPUGRAPHS, run, show, timed
 from tpu_perf.api import Ensemble
-
-SMALL_GRAPH = TPUGRAPHS / "alexnet/npz/layout/xla/random/valid/alexnet.npz"
 
 
 def main(folder):

@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +35,30 @@ class RecipeOptions(Options):
     """A TOML recipe. It overrides the defaults, and flags override it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class HostOptions(Options):
+    """Flags of a command that can train on several hosts, each running the same command."""
+
+    distributed: bool = False
+    """Train with the other hosts of this TPU pod, or of this Slurm or MPI job."""
+    coordinator: str | None = None
+    """Elsewhere: ADDRESS:PORT of process 0, with the next two flags."""
+    processes: int | None = None
+    process_id: int | None = None
+
+    def join(self) -> None:
+        given = self.coordinator, self.processes, self.process_id
+        if any(x is not None for x in given) and not re.fullmatch(r".+:\d+", given[0] or ""):
+            raise UserError("give --coordinator ADDRESS:PORT with --processes and --process-id")
+        if self.distributed or self.coordinator:
+            from runkit import hosts
+
+            # Gloo announces its connections on stdout, which must hold only the result.
+            sys.stdout = os.fdopen(os.dup(1), "w")
+            os.dup2(2, 1)
+            hosts.join(*given)
+
+
 O = TypeVar("O", bound=Options)  # noqa: E741
 Result = dict[str, Any]
 
@@ -41,20 +66,26 @@ Result = dict[str, Any]
 def run_command(
     kind: type[O], action: Callable[[O], Result], describe: Callable[[Result], str], words: int = 0
 ) -> None:
-    """Parse the flags, act, and print the result. A user's mistake exits 2 with one line.
-
-    The first `words` arguments are the name of a subcommand.
-    """
-    try:
+    """Parse the flags, act, and print the result. The first `words` arguments name a subcommand."""
+    with plain_errors():
         options = _parse_flags(kind, words)
+        if isinstance(options, HostOptions):
+            options.join()
         result = action(options)
+    print(json.dumps(result, allow_nan=False) if options.json else describe(result))
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    """A user's mistake exits 2 with one line."""
+    try:
+        yield
     except (UserError, OSError) as error:
         say("error: " + " ".join(str(error).split()))
         sys.exit(2)
     except KeyboardInterrupt:
         say("interrupted; run the same command to continue")
         sys.exit(130)
-    print(json.dumps(result, allow_nan=False) if options.json else describe(result))
 
 
 def _parse_flags(kind: type[O], words: int) -> O:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from runkit.files import replacing
 from runkit.rundir import Record
 
 
@@ -21,4 +22,5 @@ def draw_curves(log: list[Record], title: str, path: Path) -> None:
         validation.legend(loc="upper left", bbox_to_anchor=(1, 1))
     else:
         validation.remove()
-    figure.savefig(path, dpi=110)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=110)

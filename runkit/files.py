@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,24 @@ def cache_root() -> Path:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` only if the block finishes."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         partial.replace(path)
+    except OSError as error:
+        raise write_failure(path, error) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_failure(path: Path, error: Exception) -> UserError:
+    cause = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
+    return UserError(
+        f"{path}: cannot be written ({cause}); check the disk's space and permissions, and run "
+        "the same command again"
+    )
 
 
 def within_limit(path: Path) -> Path:

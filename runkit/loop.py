@@ -7,19 +7,23 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from runkit import hosts
 from runkit.checkpoints import Checkpoints
 from runkit.console import progress_bar, say
 from runkit.curves import draw_curves
+from runkit.devices import across_hosts, joined
 from runkit.errors import UserError
+from runkit.interruption import deferred_interruption
 from runkit.prefetch import prefetch
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import Batch, Params, Scalar, initial_state, replicated_step
+from runkit.step import Batch, Params, Scalar, compiled_step, initial_state
 
 CHECKPOINT_SECONDS = 120
 BATCHES_AHEAD = 8
@@ -33,12 +37,14 @@ class Task:
     params: Params
     loss: Callable[..., Scalar]
     batch: Callable[[int], Batch]
-    """The batch of a step. It must depend on the step alone: that makes a resumed run exact."""
+    """This host's share of a step's batch. Depending on the step alone, it makes resuming exact."""
     validate: Callable[[Params], Record]
     merit: Callable[[Record], float | None]
     """Of validation metrics. The weights with the highest are kept; None ranks last."""
-    make_step: Callable[..., Callable] = replicated_step
-    """From the loss, the settings and the mesh to the compiled step."""
+    frozen: Any = None
+    """Weights that are not trained. With them, the loss and batch are `accumulating_step`'s."""
+    in_one_shape: Callable[[Batch], Batch] = lambda batch: batch
+    """For shares whose shapes can differ from host to host."""
 
 
 @dataclass
@@ -57,51 +63,60 @@ class Position:
 
 
 def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Record:
-    """Train until `settings.steps` or `settings.max_minutes`, from the run's last checkpoint."""
+    """Train until `settings.steps` or `settings.max_minutes`, from the run's last checkpoint.
+
+    `mesh` holds this host's devices.
+    """
     if settings.steps is None and settings.max_minutes is None:
         raise ValueError("a run needs a limit in steps or in minutes")
-    train_step = task.make_step(task.loss, settings, mesh)
+    everywhere = across_hosts(mesh)
+    train_step = compiled_step(task.loss, task.frozen, settings, everywhere)
     state = jax.device_get(jax.jit(partial(initial_state, settings=settings))(task.params))
     position = Position()
-    say(f"training {task.title} on {mesh.size} {mesh.devices.flat[0].device_kind}")
+    say(f"training {task.title} on {everywhere.size} {mesh.devices.flat[0].device_kind}")
 
-    with closing(Checkpoints(run.checkpoints)) as checkpoints:
+    with deferred_interruption() as interruption, Checkpoints(run.checkpoints) as checkpoints:
         if restored := checkpoints.restore(state):
             state, position = restored[0], Position(**restored[1])
             say(f"resuming {run.path} from step {position.step}")
-        state = jax.device_put(state, NamedSharding(mesh, PartitionSpec()))
+        state = joined(_on(mesh, state), everywhere)
         log = [record for record in run.read_log() if record["step"] <= position.step]
         losses = _RunningLoss(run)
-        saved_at = position.seconds
+        saved_at, stopping = position.seconds, False
         origin = time.perf_counter() - position.seconds
         batches = prefetch(task.batch, itertools.count(position.step), ahead=BATCHES_AHEAD)
         bar = progress_bar(desc=task.title, total=1, bar_format=_BAR)
 
         with closing(batches), bar:
-            while position.validations < settings.validations:
+            while position.validations < settings.validations and not stopping:
                 asked = time.perf_counter()
-                batch = next(batches)
+                batch = task.in_one_shape(next(batches))
                 position.input_wait_seconds += time.perf_counter() - asked
                 state, loss = train_step(state, batch, np.float32(position.progress(settings)))
                 losses.add(loss)
                 position.step += 1
-                position.seconds = time.perf_counter() - origin
+                # Hosts must decide alike, so they keep the leader's time and stop together.
+                heard = hosts.gather((time.perf_counter() - origin, interruption.is_set()))
+                position.seconds, stopping = heard[0][0], any(stop for _, stop in heard)
                 bar.update(position.progress(settings) - bar.n)
 
                 due = int(position.progress(settings) * settings.validations + 1e-9)
                 if due > position.validations:
                     position.validations = due
-                    log.append(_validate(task, state.average, position, losses.take_mean(), run))
+                    mean = losses.take_mean()
+                    log.append(_validate(task, _on(mesh, state.average), position, mean, run))
                     run.write_log(log)
                     headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
-                    bar.set_postfix({"loss": log[-1]["loss"]} | headline, refresh=False)
-                elif position.seconds - saved_at < CHECKPOINT_SECONDS:
+                    bar.set_postfix({"loss": mean} | headline, refresh=False)
+                elif position.seconds - saved_at < CHECKPOINT_SECONDS and not stopping:
                     continue
                 losses.wait()
                 checkpoints.save(position.step, state, asdict(position))
                 saved_at = position.seconds
+    if stopping:
+        raise KeyboardInterrupt
 
-    draw_curves(log, task.title, run.curves)
+    hosts.on_leader(draw_curves)(log, task.title, run.curves)
     return {
         "steps": position.step,
         "seconds": position.seconds,
@@ -113,6 +128,12 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
 _BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}<{remaining}{postfix}"
 
 
+def _on(mesh: Mesh, tree: Params) -> Params:
+    """A whole copy on each device."""
+    return jax.device_put(jax.device_get(tree), NamedSharding(mesh, PartitionSpec()))
+
+
+@hosts.on_leader
 def _validate(
     task: Task, params: Params, position: Position, loss: float, run: RunDirectory
 ) -> Record:
@@ -151,8 +172,8 @@ class _RunningLoss:
         self._pending = None
         if not math.isfinite(self._values[-1]):
             raise UserError(
-                f"{self._run.path}: the loss became {self._values[-1]}; the best weights so far "
-                "are kept; try a lower --learning-rate in a new --out"
+                f"{self._run.path}: the loss became {self._values[-1]}; finished stages and the "
+                "best weights so far are kept; try a lower learning rate in a new --out"
             )
 
     def take_mean(self) -> float:

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ from typing import Any
 import jax
 import numpy as np
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from safetensors import numpy as safetensors
 
 from runkit.errors import UserError
 from runkit.files import PARTIAL_SUFFIX, replacing, write_json
+from runkit.hosts import on_leader, together
+from runkit.tensor_file import load_tensors, name_of, save_tensors
 
 FORMAT = 1
 MANIFEST = "run.json"
@@ -26,7 +26,7 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class RunDirectory:
-    """Holds no absolute path, so it can be moved or copied."""
+    """Holds no absolute path, so it can be moved or copied. It is on the leader's disk."""
 
     path: Path
     description: Record
@@ -34,38 +34,14 @@ class RunDirectory:
 
     @classmethod
     def open(cls, path: Path, system: str) -> "RunDirectory":
-        if not (path / MANIFEST).is_file():
-            raise UserError(f"{path}: not a run directory (no {MANIFEST}); give train's --out")
-        try:
-            manifest = json.loads((path / MANIFEST).read_text())
-            if (version := manifest["format"]) != FORMAT:
-                raise UserError(
-                    f"{path}: has format {version}; this release reads {FORMAT}; upgrade"
-                )
-            owner, description = manifest["system"], manifest["description"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path / MANIFEST}: damaged ({error!r}); restore it") from None
-        if owner != system:
-            raise UserError(f"{path}: a {owner} run, not a {system} run")
-        return cls(path, description)
+        return cls(path, _description_in(path, system))
 
     @classmethod
     @contextmanager
     def claim(cls, path: Path, system: str, description: Record) -> Iterator["RunDirectory"]:
         """Start the described run in `path`, or reopen it, and keep other processes out."""
-        if not (path / MANIFEST).exists() and _holds_files(path):
-            raise UserError(f"{path}: holds other files; choose a new or empty --out")
-        path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(path / LOCK).acquire(blocking=False)
-        except Timeout:
-            raise UserError(
-                f"{path}: another process is training here; choose another --out"
-            ) from None
-        with lock:
-            if not (path / MANIFEST).exists():
-                manifest = {"format": FORMAT, "system": system, "description": description}
-                write_json(path / MANIFEST, manifest)
+        with together(), ExitStack() as held:
+            _start(path, {"format": FORMAT, "system": system, "description": description}, held)
             run = cls.open(path, system)
             if changed := ", ".join(_differences(run.description, description)):
                 raise UserError(f"{path}: holds a different run ({changed}); choose another --out")
@@ -96,57 +72,83 @@ class RunDirectory:
         return self.path / "summary.json"
 
     def save_best(self, params: Any, record: Record) -> None:
-        """The weights and their record share a file, so no crash can separate them."""
-        arrays = {_name(key): np.asarray(leaf) for key, leaf in jax.tree.leaves_with_path(params)}
-        with replacing(self._weights) as partial:
-            partial.write_bytes(safetensors.save(arrays, {"record": json.dumps(record)}))
+        save_tensors(self._weights, params, "record", record)
 
+    @on_leader
     def best_record(self) -> Record | None:
-        if not self._weights.exists():
-            return None
-        with safe_open(self._weights, "numpy") as file:
-            return json.loads(file.metadata()["record"])
+        return load_tensors(self._weights, "record", ())[1] if self._weights.exists() else None
 
+    @on_leader
     def best_arrays(self) -> dict[str, np.ndarray]:
         if not self._weights.exists():
             raise UserError(f"{self.path}: no weights yet; run its train command again to resume")
-        try:
-            return safetensors.load_file(self._weights)
-        except SafetensorError as error:
-            raise UserError(f"{self._weights}: damaged ({error}); restore it") from None
+        return load_tensors(self._weights, "record")[0]
 
     def best_params(self, like: Any) -> Any:
         """The best weights, in the tree structure of `like`."""
         arrays = self.best_arrays()
-        expected = {_name(key): leaf.shape for key, leaf in jax.tree.leaves_with_path(like)}
+        expected = {name_of(key): leaf.shape for key, leaf in jax.tree.leaves_with_path(like)}
         if expected != {name: array.shape for name, array in arrays.items()}:
             raise UserError(f"{self._weights}: does not fit the model in {MANIFEST}; restore both")
-        return jax.tree.map_with_path(lambda key, _: arrays[_name(key)], like)
+        return jax.tree.map_with_path(lambda key, _: arrays[name_of(key)], like)
 
-    def drop_training_state(self) -> None:
-        """For a finished stage whose result is kept in another form."""
+    @on_leader
+    def drop_training_state(self, *, keep_best: bool = False) -> None:
+        """For a finished stage. Its best weights go too if its result is kept in another form."""
         shutil.rmtree(self.checkpoints, ignore_errors=True)
-        self._weights.unlink(missing_ok=True)
+        if not keep_best:
+            self._weights.unlink(missing_ok=True)
 
+    @on_leader
     def write_log(self, records: list[Record]) -> None:
         with replacing(self._log) as partial:
             partial.write_text("".join(json.dumps(record) + "\n" for record in records))
 
+    @on_leader
     def read_log(self) -> list[Record]:
         lines = self._log.read_text().splitlines() if self._log.exists() else []
         return [json.loads(line) for line in lines]
 
+    @on_leader
     def finish(self, summary: Record) -> None:
         write_json(self._summary, summary)
 
+    @on_leader
     def summary(self) -> Record | None:
         """The result of a finished run."""
         return json.loads(self._summary.read_text()) if self._summary.exists() else None
 
 
-def _holds_files(path: Path) -> bool:
+@on_leader
+def _description_in(path: Path, system: str) -> Record:
+    if not (path / MANIFEST).is_file():
+        raise UserError(f"{path}: not a run directory (no {MANIFEST}); give train's --out")
+    try:
+        manifest = json.loads((path / MANIFEST).read_text())
+        if (version := manifest["format"]) != FORMAT:
+            raise UserError(f"{path}: has format {version}; this release reads {FORMAT}; upgrade")
+        owner, description = manifest["system"], manifest["description"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path / MANIFEST}: damaged ({error!r}); restore it") from None
+    if owner != system:
+        raise UserError(f"{path}: a {owner} run, not a {system} run")
+    return description
+
+
+@on_leader
+def _start(path: Path, manifest: Record, held: ExitStack) -> None:
+    """Adds the directory's lock to `held`."""
     ours = {LOCK, MANIFEST + PARTIAL_SUFFIX}
-    return path.exists() and any(entry.name not in ours for entry in path.iterdir())
+    entries = {entry.name for entry in path.iterdir()} if path.exists() else set()
+    if MANIFEST not in entries and entries - ours:
+        raise UserError(f"{path}: holds other files; choose a new or empty --out")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(FileLock(path / LOCK).acquire(blocking=False))
+    except Timeout:
+        raise UserError(f"{path}: another process is training here; choose another --out") from None
+    if not (path / MANIFEST).exists():
+        write_json(path / MANIFEST, manifest)
 
 
 def _differences(stored: Record, asked: Record) -> Iterator[str]:
@@ -156,7 +158,3 @@ def _differences(stored: Record, asked: Record) -> Iterator[str]:
             yield from _differences(old, new)
         elif old != new:
             yield f"{key} was {old}, now {new}"
-
-
-def _name(key: Any) -> str:
-    return jax.tree_util.keystr(key, simple=True, separator="/")

@@ -64,8 +64,16 @@ def part_of(settings: Any, kind: type[T]) -> T:
 
 
 def load_recipe(kind: type[T], path: str | Path) -> T:
+    """Where there is no such file, configs/NAME.toml is the project's own recipe of that name."""
+    path = Path(path).expanduser()
+    if not path.exists() and path.parent == Path("configs"):
+        # A wheel holds them inside this package, and a clone beside it.
+        shipped = (folder / path for folder in Path(__file__).parents[:2])
+        path = next(filter(Path.exists, shipped), path)
+    if not path.is_file():
+        raise UserError(f"{path}: no such recipe; give a TOML file, or one of configs/")
     try:
-        values = tomllib.loads(read_text(Path(path)))
+        values = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path}: not a TOML file: {error}") from None
     return parse(kind, values, path)

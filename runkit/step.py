@@ -1,6 +1,7 @@
 """One optimiser step: data parallel, or accumulated beside frozen, sharded weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from runkit.devices import DATA_AXIS
+from runkit.devices import DATA_AXIS, joined
 from runkit.settings import LoopSettings
 
 Params = Any
@@ -35,23 +36,36 @@ def initial_state(params: Params, settings: LoopSettings) -> TrainState:
     return TrainState(jnp.zeros((), jnp.int32), params, params, _direction(settings).init(params))
 
 
-def device_step(loss: Loss, settings: LoopSettings) -> Step:
-    """The step of one device, for `shard_map` or `pmap` over the data axis.
+def compiled_step(
+    loss: Callable[..., Scalar], frozen: Any, settings: LoopSettings, mesh: Mesh
+) -> Step:
+    """Takes this host's share of a batch. With `frozen` weights, it accumulates."""
+    if frozen is None:
+        step = data_parallel(device_step(loss, settings, mesh.axis_names), mesh)
+        split = PartitionSpec(mesh.axis_names)
+    else:
+        step = partial(accumulating_step(loss, settings, mesh), joined(frozen, mesh))
+        split = PartitionSpec(None, mesh.axis_names)
+    return lambda state, batch, progress: step(state, joined(batch, mesh, split), progress)
+
+
+def device_step(loss: Loss, settings: LoopSettings, axes: Sequence[str] = (DATA_AXIS,)) -> Step:
+    """The step of one device, for `shard_map` or `pmap` over `axes`.
 
     `loss` is a mean over the batch's leading axis. The step's last argument is the finished
     fraction of the run, so one program serves budgets in steps and in minutes.
     """
 
     def step(state: TrainState, batch: Batch, progress: Scalar) -> tuple[TrainState, Scalar]:
-        value, gradients = jax.lax.pmean(jax.value_and_grad(loss)(state.params, batch), DATA_AXIS)
-        return _updated(state, gradients, progress, settings), value
+        value, gradients = jax.lax.pmean(jax.value_and_grad(loss)(state.params, batch), axes)
+        return _updated(state, gradients, progress, settings), _vouched(value, gradients)
 
     return step
 
 
 def data_parallel(step: Step, mesh: Mesh) -> Any:
     """Compile `step` with the state on every device and the batch's leading axis split."""
-    specs = (PartitionSpec(), PartitionSpec(DATA_AXIS), PartitionSpec())
+    specs = (PartitionSpec(), PartitionSpec(mesh.axis_names), PartitionSpec())
     # Without the check, gradients stay per device until the step's own pmean, as under pmap.
     sharded = jax.shard_map(
         step, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
@@ -60,17 +74,13 @@ def data_parallel(step: Step, mesh: Mesh) -> Any:
     return jax.jit(sharded, in_shardings=shardings, donate_argnums=0)
 
 
-def replicated_step(loss: Loss, settings: LoopSettings, mesh: Mesh) -> Step:
-    return data_parallel(device_step(loss, settings), mesh)
-
-
 def accumulating_step(loss: Callable[..., Scalar], settings: LoopSettings, mesh: Any) -> Any:
     """A step that takes frozen weights first, sharded however the caller placed them.
 
     `loss(params, frozen, part, progress)` is averaged over the batch's leading axis, one part
     at a time. The next axis is split over the devices.
     """
-    whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), mesh.axis_names))
+    whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], [mesh.axis_names]))
 
     def step(
         frozen: Any, state: TrainState, batch: Batch, progress: Scalar
@@ -83,9 +93,14 @@ def accumulating_step(loss: Callable[..., Scalar], settings: LoopSettings, mesh:
         total, _ = jax.lax.scan(add, optax.tree.zeros_like((progress, state.params)), batch)
         value, gradients = optax.tree.scale(1 / len(jax.tree.leaves(batch)[0]), total)
         state = _updated(state, gradients, progress, settings)
-        return jax.lax.with_sharding_constraint(state, whole), value
+        return jax.lax.with_sharding_constraint(state, whole), _vouched(value, gradients)
 
     return jax.jit(step, donate_argnums=1)
+
+
+def _vouched(loss: Scalar, gradients: Params) -> Scalar:
+    """A finite loss can have NaN gradients, and the weights that they spoil must not be saved."""
+    return jnp.where(jnp.isfinite(optax.tree.norm(gradients)), loss, jnp.nan)
 
 
 def _updated(

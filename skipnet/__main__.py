@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from runkit.command import run_command
+from runkit.command import plain_errors, run_command
 from runkit.console import say
 
 COMMANDS = {
@@ -23,7 +23,8 @@ COMMANDS = {
 
 def main() -> None:
     if (words := tuple(sys.argv[1:3])) in COMMANDS:
-        module = importlib.import_module("skipnet.{}.commands.{}".format(*words))
+        with plain_errors():
+            module = importlib.import_module("skipnet.{}.commands.{}".format(*words))
         run_command(module.Flags, module.main, module.describe, len(words))
     elif {"-h", "--help"} & set(words):
         print("usage: python -m skipnet SYSTEM COMMAND [--help]\n")

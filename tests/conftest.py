@@ -9,6 +9,17 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     _CACHE = tempfile.TemporaryDirectory(prefix="runkit-tests-")
     os.environ["RUNKIT_CACHE"] = _CACHE.name
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+# The tests spend far longer compiling programs than running them.
+os.environ["XLA_FLAGS"] = (
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+)
+# Workers that share cores would wait on each other's threads.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: workers] or cores)
+
+pytest_plugins = ["tests.stand_ins"]
 
 
 def real_data(name):
@@ -32,6 +43,21 @@ def texts():
 @pytest.fixture(scope="session")
 def imagenet():
     return real_data("imagenet")
+
+
+@pytest.fixture(scope="session")
+def asap_file():
+    return real_data("asap") / "training_set_rel3.tsv"
+
+
+@pytest.fixture(scope="session")
+def short_sst2(texts, tmp_path_factory):
+    """The tiny model has a token for each byte, so the longest sentences would not fit it."""
+    (folder := tmp_path_factory.mktemp("glue") / "SST-2").mkdir()
+    for name in ("train.tsv", "dev.tsv"):
+        lines = (texts / "glue/SST-2" / name).read_text().splitlines(keepends=True)[:600]
+        (folder / name).write_text("".join(line for line in lines if len(line) < 40))
+    return folder.parent
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -34,7 +35,7 @@ def rewrite(source, target, **changes):
     return target
 
 
-def start(module, *arguments, **environment):
+def start(module, *arguments, before=None, **environment):
     return subprocess.Popen(
         [sys.executable, "-m", module, *map(str, arguments)],
         cwd=ROOT,
@@ -42,10 +43,24 @@ def start(module, *arguments, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
+        preexec_fn=before,
     )
 
 
+def joining(processes):
+    """The flags of each process of a run on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        flags = "--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--processes", processes
+    return [(*flags, "--process-id", index) for index in range(processes)]
+
+
 def command(module, *arguments, **environment):
-    process = start(module, *arguments, **environment)
-    output, errors = process.communicate(timeout=300)
+    return finished(start(module, *arguments, **environment))
+
+
+def finished(process):
+    try:
+        output, errors = process.communicate(timeout=300)
+    finally:
+        process.kill()
     return subprocess.CompletedProcess(process.args, process.returncode, output, errors)

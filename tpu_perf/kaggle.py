@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Result, run_command
+from runkit.command import HostOptions, Result, run_command
 from runkit.text_table import table
 from tpu_perf.display import describe_submission
 from tpu_perf.options import SubmissionOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kaggle(SubmissionOptions):
+class Kaggle(HostOptions, SubmissionOptions):
     """Train all five collections and write the submission. The same command resumes it."""
 
     out: Path = Path("runs/kaggle")

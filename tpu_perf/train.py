@@ -3,14 +3,14 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from runkit.command import RecipeOptions, Result, run_command
+from runkit.command import HostOptions, RecipeOptions, Result, run_command
 from tpu_perf.display import describe_collections
 from tpu_perf.options import DataOptions
 from tpu_perf.settings import TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(RecipeOptions, DataOptions, TrainSettings):
+class Train(HostOptions, RecipeOptions, DataOptions, TrainSettings):
     """Train a ranker and report its validation metrics. The same command resumes it."""
 
     out: Path | None = None

@@ -2,16 +2,18 @@
 
 import json
 import os
+import sys
+from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
 
-from skipnet.hub import Tensors
-
 
 def write_gguf(folder, path):
     """A Llama checkpoint as Q8_0, with no tokenizer: the benchmarks pass token ids."""
+    from skipnet.hub import Tensors  # It imports JAX, for which a timed peer must not pay.
+
     config = json.loads((folder / "config.json").read_text())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(path, "llama")
@@ -95,3 +97,7 @@ class LlamaCpp:
     def _best(self, slot):
         logits = llama_cpp.llama_get_logits_ith(self.context, slot)
         return int(np.ctypeslib.as_array(logits, (self.vocabulary,)).argmax())
+
+
+if __name__ == "__main__":
+    write_gguf(*map(Path, sys.argv[1:]))

@@ -1,1 +1,5 @@
 """A decoder in which a skipped layer costs nothing."""
+
+from skipnet.extras import require
+
+require("lm")

@@ -5,8 +5,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-Share = Annotated[float, Field(ge=0, le=1)]
-
 MAX_ROWS = 1024
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runkit.errors import UserError
 from runkit.files import write_json
+from runkit.hosts import on_leader
 from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import parse
 from skipnet.hub import read_json, same_model
@@ -117,6 +118,7 @@ class TrainedRun:
             arrays |= self.stage(stage).best_arrays()
         return arrays
 
+    @on_leader
     def save_shortlist(self, tokens: Sequence[int]) -> None:
         write_json(self._shortlist, {"tokens": tokens})
 

@@ -15,7 +15,9 @@ _SPLIT_AXIS = {"qkv": 0, "out": 1, "up": 0, "down": 1, "embedding": 0, "head": 0
 
 
 def model_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
-    return Mesh(np.array(devices or jax.devices()), (MODEL_AXIS,), axis_types=(AxisType.Auto,))
+    """This host's devices. Every host holds a whole model."""
+    grid = np.array(devices or jax.local_devices())
+    return Mesh(grid, (MODEL_AXIS,), axis_types=(AxisType.Auto,))
 
 
 def abstract_model_mesh(devices: int) -> AbstractMesh:

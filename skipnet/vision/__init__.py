@@ -1,1 +1,5 @@
 """Prunes and quantises a pretrained ResNet into a smaller, faster ONNX file."""
+
+from skipnet.extras import require
+
+require("vision")

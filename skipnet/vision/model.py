@@ -1,6 +1,5 @@
 """A network with its card and, once it is quantised, its grids; and the file that holds them."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from runkit.errors import UserError
-from runkit.files import replacing
 from runkit.settings import as_plain, parse
+from runkit.tensor_file import load_tensors, save_tensors
 from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.data.images import Batch, Images, batches
 from skipnet.vision.graph import Node
@@ -54,27 +51,21 @@ class Model:
         return np.concatenate([run(batch) for batch in self.whole_batches(images)])[: len(images)]
 
     def save(self, path: Path) -> None:
-        arrays = {
-            _key(key): np.ascontiguousarray(leaf).reshape(leaf.shape)
-            for key, leaf in jax.tree.leaves_with_path(jax.device_get(self._tree))
-        }
         description = {"graph": self.network.graph, "card": as_plain(self.card)}
-        with replacing(path) as file:
-            file.write_bytes(save(arrays, {"model": json.dumps(description)}))
+        save_tensors(path, self._tree, "model", description)
 
     @classmethod
     def load(cls, path: Path) -> "Model":
+        arrays, description = load_tensors(path, "model")
         parts: dict[str, Any] = {}
         try:
-            with safe_open(path, "numpy") as file:
-                description = json.loads(file.metadata()["model"])
-                for key in file.keys():  # noqa: SIM118  (not a dict)
-                    part, name, field = key.split("/")
-                    parts.setdefault(part, {}).setdefault(name, {})[field] = file.get_tensor(key)
+            for key, array in arrays.items():
+                part, name, field = key.split("/")
+                parts.setdefault(part, {}).setdefault(name, {})[field] = array
             convs = {name: (x["weight"], x["bias"]) for name, x in parts["convs"].items()}
             network = ResNet(tuple(Node(*node) for node in description["graph"]), convs)
             quantisation = _quantisation_of(parts) if "weights" in parts else None
-        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path}: not a model that compress wrote ({error!r})") from None
         return cls(network, parse(Card, description["card"], path), quantisation)
 
@@ -103,7 +94,3 @@ def _quantisation_of(parts: dict[str, Any]) -> Quantisation:
     return Quantisation(
         weights, activations, {name: x["mean"] for name, x in parts["means"].items()}
     )
-
-
-def _key(path: tuple) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -9,8 +9,10 @@ import numpy as np
 import runkit.settings
 from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
+from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
+from skipnet.vision.data.checking import digests_of
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_dataset, read_images
 from skipnet.vision.evaluation import measure
@@ -27,6 +29,7 @@ def load_recipe(path: str | Path) -> CompressSettings:
     return runkit.settings.load_recipe(CompressSettings, path)
 
 
+@together()
 def compress(
     settings: CompressSettings,
     data: str | Path,
@@ -42,8 +45,8 @@ def compress(
     start = _starting_model(settings)
     card = train.card_from(start.card)
     for images in filter(None, (validation, held_out)):
-        images.labelled_for(card).digests()
-    digests = train.digests()
+        digests_of(images.labelled_for(card))
+    digests = digests_of(train)
     arrays = start.network.arrays
     description = {
         "settings": as_plain(settings),
@@ -64,7 +67,7 @@ def compress(
             else:
                 unseen = bool(judge) or card != start.card
                 model, verdict = compression.to_tolerance(_judge(steps, held_out, unseen), held_out)
-            run.finish(steps.dense, model, _summary(compression, model) | verdict)
+            _finish(compression, model, verdict)
         return {"run": str(out), "onnx": str(run.onnx)} | (directory.summary() or {})
 
 
@@ -75,20 +78,22 @@ def _judge(steps: Steps, held_out: Images, unseen: bool) -> Judge:
     return Judge(onnx_logits(steps.dense, held_out), labels)
 
 
-def _summary(compression: Compression, model: Model) -> Record:
+@on_leader
+def _finish(compression: Compression, model: Model, verdict: Record) -> None:
     steps = compression.steps
     before, dense_logits = measure(steps.dense, compression.validation)
     after, logits = measure(model, compression.validation)
     if logits is not None and dense_logits is not None:
         after["agreement"] = float(100 * (logits.argmax(1) == dense_logits.argmax(1)).mean())
     stages = {name: steps.run.seconds(name) for name in steps.taken}
-    return after | {
+    summary = after | {
         "pruned": 1 - steps.cost(model) / steps.cost(steps.dense),
         "dense": before,
         "curve": compression.curve,
         "seconds": sum(stages.values()),
         "stages": stages,
     }
+    steps.run.finish(steps.dense, model, summary | verdict)
 
 
 def _starting_model(settings: CompressSettings) -> Model:

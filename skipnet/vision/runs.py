@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runkit.errors import UserError
 from runkit.files import replacing
+from runkit.hosts import on_leader
 from runkit.rundir import MANIFEST, Record, RunDirectory
 from skipnet.vision.classifier import ONNX_FILE
 from skipnet.vision.export import to_onnx
@@ -39,18 +40,22 @@ class CompressedRun:
         """What was compressed: the starting model, fine-tuned if the classes were new."""
         return Model.load(self.directory.path / _DENSE)
 
-    def stage(self, name: str, make: Callable[[RunDirectory], Model]) -> Model:
+    def stage(self, name: str, make: Callable[[RunDirectory], Model], trains: bool) -> Model:
         """What `make` gives, which is called only if an earlier process has not finished it."""
         stage = self.directory.stage(name)
+
+        def save() -> None:
+            make(stage).save(stage.path / _MODEL)
+
         if stage.summary() is None:
             began, earlier = time.perf_counter(), sum(r["seconds"] for r in stage.read_log()[-1:])
-            stage.path.mkdir(parents=True, exist_ok=True)
-            make(stage).save(stage.path / _MODEL)
+            (save if trains else on_leader(save))()
             stage.finish({"seconds": earlier + time.perf_counter() - began})
             stage.drop_training_state()
         # Read back even when fresh: the layout of arrays in memory changes the order of sums.
         return Model.load(stage.path / _MODEL)
 
+    @on_leader
     def noted(self, name: str, measure: Callable[[], Record]) -> Record:
         """A measurement, taken once."""
         stage = self.directory.stage(name)

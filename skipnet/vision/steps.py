@@ -129,6 +129,7 @@ class Steps:
             lambda directory: training.train(
                 model, teacher, self.images, objective, loop, s.batch_size, directory, spared
             ),
+            trains=True,
         )
 
     def _calibrated(self, model: Model) -> Model:
@@ -154,7 +155,9 @@ class Steps:
             spare = images < FEWEST_IMAGES_PER_CLASS * len(self.dense.card.classes)
         return class_specific(self.dense.network.graph) if spare else frozenset()
 
-    def _stage(self, name: str, make: Callable[[RunDirectory], Model]) -> Model:
-        model = self.run.stage(name, make)
+    def _stage(
+        self, name: str, make: Callable[[RunDirectory], Model], trains: bool = False
+    ) -> Model:
+        model = self.run.stage(name, make, trains)
         self.taken.append(name)
         return model

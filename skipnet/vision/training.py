@@ -1,10 +1,8 @@
 """Gradient descent on a network: fine-tuning, distillation, and either one under quantisation."""
 
-import functools
 import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,11 +11,12 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int
 
+from runkit import hosts
 from runkit.devices import data_mesh
+from runkit.epochs import shuffled
 from runkit.loop import Task, fit
 from runkit.rundir import RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import accumulating_step
 from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
 from skipnet.vision.data.pictures import augmented
@@ -111,14 +110,19 @@ def train(
     """Under the model's quantisation, if it has one. The stem and `spared` are not trained."""
     mesh, frames = data_mesh(), frames_of(model, images.sample(FRAME_IMAGES, loop.seed))
     frozen = jax.device_put(Frozen(model.network, frames, model.quantisation, teacher))
-    parts = math.ceil(batch_size / BATCH / mesh.size)
-    shape = parts, math.ceil(batch_size / parts / mesh.size) * mesh.size
+    devices = mesh.size * hosts.count()
+    parts = math.ceil(batch_size / BATCH / devices)
+    width = math.ceil(batch_size / parts / devices) * devices
+    places = np.arange(parts * width).reshape(parts, width)[:, hosts.share(width)]
+
+    def example(number: int) -> tuple[np.ndarray, int]:
+        index = shuffled(len(images), loop.seed, number)
+        rng = np.random.default_rng([loop.seed, number, 1])
+        return augmented(images.sources[index], objective.preprocessing, rng), images.labels[index]
 
     def batch(step: int) -> tuple[Batch, np.ndarray]:
-        rng = np.random.default_rng([loop.seed, step])
-        chosen = images.take(_shuffled(len(images), loop.seed, step, math.prod(shape)))
-        pixels = np.stack([augmented(x, objective.preprocessing, rng) for x in chosen.sources])
-        return pixels.reshape(*shape, *pixels.shape[1:]), chosen.labels.reshape(shape)
+        pixels, labels = zip(*map(example, (step * parts * width + places).flat), strict=True)
+        return np.reshape(pixels, places.shape + pixels[0].shape), np.reshape(labels, places.shape)
 
     task = Task(
         title=directory.path.name,
@@ -127,7 +131,7 @@ def train(
         batch=batch,
         validate=lambda _: {},
         merit=lambda _: None,
-        make_step=lambda *arguments: partial(accumulating_step(*arguments), frozen),
+        frozen=frozen,
     )
     logs = int(np.clip((loop.steps or 0) // STEPS_PER_LOG, 1, loop.validations))
     fit(task, replace(loop, validations=logs), directory, mesh)
@@ -190,15 +194,3 @@ def _class_maps(network: ResNet, quantisation: Quantisation | None, images: Maps
     network, edit = simulated(network.rewired(unpooled(network.graph)), quantisation)
     # The logits' grid is too narrow for single positions.
     return network.maps(images, lambda name, x: x if name == HEAD else edit(name, x), jnp.bfloat16)
-
-
-def _shuffled(count: int, seed: int, step: int, size: int) -> list[int]:
-    """A step's share of an endless run of shuffled epochs."""
-    return [
-        _epoch(count, seed, i // count)[i % count] for i in range(step * size, (step + 1) * size)
-    ]
-
-
-@functools.lru_cache(2)
-def _epoch(count: int, seed: int, number: int) -> np.ndarray:
-    return np.random.default_rng([seed, number, count]).permutation(count)

@@ -1,10 +1,14 @@
+import itertools
 import json
+import resource
+import signal
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from runkit.checkpoints import Checkpoints
 from runkit.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
@@ -65,6 +69,41 @@ def test_an_interrupted_run_ends_like_an_uninterrupted_one(tmp_path):
     assert asked[0] == 120
     for ours, theirs in zip(resumed.read_log(), whole.read_log(), strict=True):
         assert ours | {"seconds": 0} == theirs | {"seconds": 0}
+
+
+def test_preemption_keeps_every_step(tmp_path):
+    steps = itertools.count(1)
+
+    def preempted(batch):
+        if next(steps) == 57:
+            signal.raise_signal(signal.SIGTERM)
+        return batch
+
+    with pytest.raises(KeyboardInterrupt):
+        run_task(tmp_path, replace(REGRESSION, in_one_shape=preempted))
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["57"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_checkpoint_that_cannot_be_written_is_named_and_the_last_one_stays(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"x": np.zeros(10**5)}, {"step": 1})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
+    try:
+        with pytest.raises(UserError, match="cannot be written"), Checkpoints(tmp_path) as failing:
+            failing.save(2, {"x": np.random.default_rng(0).random(10**5)}, {"step": 2})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with Checkpoints(tmp_path) as checkpoints:
+        assert checkpoints.restore({"x": np.ones(10**5)})[1] == {"step": 1}
+
+
+def test_weights_that_a_finite_loss_spoiled_are_not_saved(tmp_path):
+    cusp = replace(REGRESSION, loss=lambda params, _: jnp.linalg.norm(params["weights"]))
+    with pytest.raises(UserError, match="loss became nan"):
+        run_task(tmp_path, cusp, LoopSettings(steps=1))
+    assert RunDirectory.open(tmp_path, "test").best_record() is None
 
 
 def test_a_time_budget_alone_ends_the_run(tmp_path):

@@ -1,14 +1,10 @@
+import sys
+
+import jax
 import pytest
 
 from skipnet.lm.api import LanguageModel
-from tests.skipnet.tiny import save_tiny, with_random_controllers
-
-
-@pytest.fixture(scope="session")
-def tiny_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
-    save_tiny("llama deep", folder)
-    return folder
+from tests.skipnet.tiny import with_random_controllers
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +15,33 @@ def tiny(tiny_folder):
 @pytest.fixture(scope="session")
 def controlled(tiny):
     return with_random_controllers(tiny)
+
+
+class LoweredFirst:
+    """A jitted function whose first call also lowers it for TPU."""
+
+    def __init__(self, function):
+        self.function, self.lowered = function, False
+
+    def __call__(self, *args, **kwargs):
+        if not self.lowered:
+            self.function.trace(*args, **kwargs).lower(lowering_platforms=("tpu",))
+            self.lowered = True
+        return self.function(*args, **kwargs)
+
+    def trace(self, *args, **kwargs):
+        return self.function.trace(*args, **kwargs)
+
+    def lower(self, *args, **kwargs):
+        return self.function.lower(*args, **kwargs)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_program_lowers_for_tpu():
+    """Applies to each of skipnet's module-level jitted functions, whichever test calls it."""
+    wrapped = {}
+    for name, module in list(sys.modules.items()):
+        for key, value in vars(module).items() if name.startswith("skipnet.") else ():
+            if isinstance(value, jax.stages.Wrapped):
+                setattr(module, key, wrapped.setdefault(value, LoweredFirst(value)))
+    assert wrapped

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import starmap
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 from jaxtyping import Int
 
+from runkit import hosts
 from runkit.console import progress_bar
 from tpu_perf.data.prepared import PreparedGraph
 from tpu_perf.model import buckets
@@ -31,7 +34,8 @@ class Example(NamedTuple):
 class Batches:
     """Draws groups of graphs of one bucket, each with a block, and uses each group `reuse` times.
 
-    Every graph is equally likely however many configs it has, as in the metrics.
+    Every graph is equally likely however many configs it has, as in the metrics. Every host
+    draws the same groups, and reads and numbers only its share of each.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class Batches:
     ) -> None:
         self._graphs, self._size, self._length = graphs, size, length
         self._reuse, self._seed = reuse, seed
+        self._share = hosts.share(size)
         parts = sum(-(-graph.entry.configs // length) for graph in graphs)
         self.steps_per_epoch = -(-parts * reuse // size)
         """Steps that draw as many distinct configs as the collection has, `reuse` times each."""
@@ -66,9 +71,18 @@ class Batches:
         turn, lane = divmod(step, self._reuse)
         blocks, labels = self._group(turn + SPACING * lane)
         rng = np.random.default_rng([self._seed, 1, step])
-        keys = rng.random(labels.is_config.shape) + ~labels.is_config
+        keys = rng.random((self._size, self._length))[self._share] + ~labels.is_config
         order = np.argsort(keys, axis=1).astype(np.int32)
         return Example(blocks, order, Labels(*(np.take_along_axis(x, order, 1) for x in labels)))
+
+    def in_one_shape(self, example: Example) -> Example:
+        """Another host's share may hold a block that outgrew its bucket."""
+        own = [leaf.shape[1] if leaf.ndim > 1 else 0 for leaf in jax.tree.leaves(example.block)]
+        shape = [max(lengths) for lengths in zip(*hosts.gather(own), strict=True)]
+        if shape == own:
+            return example
+        blocks = [jax.tree.map(itemgetter(i), example.block) for i in range(len(example.order))]
+        return example._replace(block=buckets.stack(blocks, np.array(shape)))
 
     def _draw_group(self, number: int) -> tuple[Block, Labels]:
         rng = np.random.default_rng([self._seed, 0, number])
@@ -78,8 +92,8 @@ class Batches:
         for index in members.tolist():
             entry = self._graphs[index].entry
             parts = -(-entry.configs // (entry.blocks * self._length))
-            drawn.append(self._numbered(index, *rng.integers([entry.blocks, parts]).tolist()))
-        blocks, labels = zip(*drawn, strict=True)
+            drawn.append((index, *rng.integers([entry.blocks, parts]).tolist()))
+        blocks, labels = zip(*starmap(self._numbered, drawn[self._share]), strict=True)
         needed = np.max([buckets.sizes_of(block) for block in blocks], axis=0)
         shape = buckets.from_plan(self.shapes[bucket:], needed)
         return buckets.stack(blocks, shape), jax.tree.map(lambda *xs: np.stack(xs), *labels)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runkit import hosts
 from runkit.console import say
 from runkit.errors import UserError
 from runkit.settings import load_recipe
@@ -14,6 +15,7 @@ from tpu_perf.jobs.training import train
 from tpu_perf.settings import TrainSettings
 
 
+@hosts.together()
 def kaggle(
     data: str | Path | None = None,
     out: str | Path = "runs/kaggle",
@@ -26,13 +28,9 @@ def kaggle(
     """Each collection gets a run in `out` and an equal share of `max_minutes`. Resumable."""
     plans = {}
     for collection in COLLECTIONS:
-        recipe = Path(recipes) / f"{slug(collection)}.toml"
-        if not recipe.is_file():
-            raise UserError(f"{recipe}: no such recipe; give the project's configs/ as --recipes")
+        recipe = load_recipe(TrainSettings, Path(recipes) / f"{slug(collection)}.toml")
         if data is None or all(find_files(data, collection, ["train", "valid"], required=False)):
-            plans[collection] = replace(
-                load_recipe(TrainSettings, recipe), collection=(collection,)
-            )
+            plans[collection] = replace(recipe, collection=(collection,))
         else:
             say(f"not training {collection}: {data} lacks its train or valid split")
     if not plans:
@@ -44,6 +42,7 @@ def kaggle(
         loop = replace(settings.loop, seed=seed, max_minutes=minutes)
         runs[collection] = train(replace(settings, loop=loop), data, Path(out) / slug(collection))
     paths = [run["run"] for run in runs.values()]
-    submission = submit(paths, data, Path(out) / "submission.csv", transfer=transfer)
+    file = Path(out) / "submission.csv"
+    submission = hosts.on_leader(submit)(paths, data, file, transfer=transfer)
     validation = {name: run["collections"][name] for name, run in runs.items()}
     return submission | {"collections": validation}

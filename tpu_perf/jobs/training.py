@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from runkit import hosts
 from runkit.console import say
 from runkit.devices import data_mesh, keep_compiled_programs
 from runkit.errors import UserError
@@ -30,6 +31,7 @@ MIN_STEPS = 1000
 """With no limit given, a run lasts one epoch or this many steps, whichever is longer."""
 
 
+@hosts.together()
 def train(
     settings: TrainSettings, data: str | Path | None = None, out: str | Path | None = None
 ) -> Record:
@@ -127,10 +129,11 @@ def _fit(
         say("note: no training graph has two distinct configs, so this run cannot learn to rank")
     mesh, loop = data_mesh(), settings.loop
     network = Network(kind_of(settings.collection[0]), settings.model, loop.seed)
+    devices = mesh.size * hosts.count()
     batches = Batches(
         graphs or dataset.train,
         network,
-        size=-(-settings.graphs_per_step // mesh.size) * mesh.size,
+        size=-(-settings.graphs_per_step // devices) * devices,
         length=settings.configs_per_graph,
         reuse=settings.reuse,
         seed=loop.seed,
@@ -147,11 +150,13 @@ def _fit(
         merit=lambda metrics: (
             -metrics["runtime_error"] if settings.loss == "mse" else metrics["opa"]
         ),
+        in_one_shape=batches.in_one_shape,
     )
     outcome = fit(task, loop, run, mesh)
     best = jax.device_put(run.best_params(task.params)["network"])
     epochs = outcome["steps"] / batches.steps_per_epoch
-    return validation.in_full(best) | outcome | {"epochs": epochs, "buckets": len(batches.shapes)}
+    metrics = hosts.on_leader(validation.in_full)(best)
+    return metrics | outcome | {"epochs": epochs, "buckets": len(batches.shapes)}
 
 
 def _digest(params: Any) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import RecipeOptions, Result
+from runkit.command import HostOptions, RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.settings import part_of
 from skipnet.essays.commands.common import describe_report
@@ -13,7 +13,7 @@ describe = describe_report
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(TrainSettings, RecipeOptions):
+class Flags(TrainSettings, HostOptions, RecipeOptions):
     """Train a scorer, and report on essays that it never saw. The same command resumes a run."""
 
     data: Path | None = None

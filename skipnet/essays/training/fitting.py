@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from runkit.console import say
+from runkit.hosts import on_leader
 from runkit.rundir import Record, RunDirectory
 from skipnet.essays.agreement import qwk
 from skipnet.essays.data.reading import Essays
@@ -35,11 +36,15 @@ class Fitting:
     run: RunDirectory
 
     def save_scorer(self, record: Record) -> None:
+        self._save(self._tuned, record)
+
+    @on_leader
+    def _save(self, tuned: Tuned, record: Record) -> None:
         settings, routes = self.reader.settings, self.reader.routes
         heads: list[Head]
         if settings.method == "paper":
             columns = self.essays.scores.shape[1]
-            heads = [trained_head(fresh_head(self.reader, columns), self._tuned)] * len(routes)
+            heads = [trained_head(fresh_head(self.reader, columns), tuned)] * len(routes)
         else:
             full, *fast = self._examples("train")
             head = fit_ridge(full, self._examples("validation")[0], self.scales)
@@ -51,7 +56,7 @@ class Fitting:
         numbers = np.array([prompts.index(prompt) for prompt in self.essays.prompts[seen]])
         screen = Screen.fit(self._wording.take(seen), numbers, self.reader.tokenizer.vocabulary)
         arrays = {
-            "tuned": self._tuned,
+            "tuned": tuned,
             "heads": [as_arrays(head) for head in heads if settings.method != "paper"],
             "screen": as_arrays(screen),
             "seen": self.essays.take(seen).digests(),
@@ -76,6 +81,7 @@ class Fitting:
         return Wording.of(self.essays.texts, self.reader.tokenizer)
 
     @cached_property
+    @on_leader
     def _plan(self) -> Record:
         if (stage := self.run.stage("plan")).summary() is None:
             stage.finish(budget.plan(self.reader, self._wording, self.split))
@@ -88,7 +94,6 @@ class Fitting:
             return {}
         if stage.summary() is None:
             (essays, train), (_, validation) = map(self._lesson, ("train", "validation"))
-            stage.path.mkdir(parents=True, exist_ok=True)
             stage.finish(tune(self.reader, train, validation, essays, self._plan["minutes"], stage))
         return stage.best_arrays()
 
@@ -113,11 +118,16 @@ class Fitting:
             self.essays, getattr(self.split, part), self.scales, share, settings.seed
         )
         stage, wording = self.run.stage(f"vectors_{part}_{precision}"), self._wording.take(rows)
-        if stage.best_record() is None:
+
+        @on_leader
+        def read() -> None:
             tuned = {} if settings.tuning == "frozen" else self._tuned
             say(f"reading {len(rows):,} {part} essays in {precision}")
             encoder = Encoder.trained(reader.folder, tuned, precision, reader.mesh)
-            stage.save_best({"vectors": reader.vectors(encoder, wording, reader.routes).copy()}, {})
+            stage.save_best({"vectors": reader.vectors(encoder, wording, reader.routes)}, {})
+
+        if stage.best_record() is None:
+            read()
         return [
             Examples(self.essays.take(rows), wording, x) for x in stage.best_arrays()["vectors"]
         ]

@@ -10,6 +10,7 @@ from runkit import settings as recipes
 from runkit.console import say
 from runkit.devices import data_mesh, keep_compiled_programs
 from runkit.errors import UserError
+from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
 from skipnet.essays.data.reading import Essays, read_essays
@@ -28,6 +29,7 @@ def load_recipe(path: str | Path) -> TrainSettings:
     return recipes.load_recipe(TrainSettings, path)
 
 
+@together()
 def train(
     settings: TrainSettings, data: str | Path, out: str | Path, folds: str | Path | None = None
 ) -> Record:
@@ -48,15 +50,20 @@ def train(
     plain = as_plain(settings)
     description = model_record(plain.pop("model")) | {"settings": plain}
     description["data_fingerprint"] = _fingerprint(essays, split)
+
+    @on_leader
+    def reported() -> Record:
+        say(f"scoring {len(split.test):,} test essays")
+        report = measure(Scorer.load(out), essays.take(split.test), columns, left_out)
+        report["split"] = {part: len(rows) for part, rows in split._asdict().items()}
+        write_report(report, out / "report.html")
+        return report | {"minutes": (time.perf_counter() - began) / 60}
+
     with RunDirectory.claim(out, SYSTEM, description) as run:
         if run.best_record() is None:
             Fitting(reader, essays, scales, split, run).save_scorer({"columns": as_plain(columns)})
         if (summary := run.summary()) is None:
-            say(f"scoring {len(split.test):,} test essays")
-            report = measure(Scorer.load(out), essays.take(split.test), columns, left_out)
-            report["split"] = {part: len(rows) for part, rows in split._asdict().items()}
-            write_report(report, out / "report.html")
-            run.finish(summary := report | {"minutes": (time.perf_counter() - began) / 60})
+            run.finish(summary := reported())
     return summary | {"run": str(out), "page": str(out / "report.html")}
 
 

@@ -1,8 +1,6 @@
 """Trains the dense head through the shared loop, with the network or on its frozen vectors."""
 
-import functools
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from runkit import hosts
+from runkit.epochs import shuffled
 from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import accumulating_step
 from skipnet.essays.model.dense import DenseHead, fresh_head, trained_head
 from skipnet.essays.model.encoder import Encoder, pooled
 from skipnet.essays.model.reader import Reader
@@ -96,32 +95,27 @@ def tune(
 ) -> Record:
     settings, mesh, items = reader.settings, reader.mesh, len(train.targets)
     network, params = trainable(reader, train.targets.shape[-1])
-    per_device = max(1, round(settings.batch_size * items / essays / mesh.size))
+    devices = mesh.size * hosts.count()
+    per_device = max(1, round(settings.batch_size * items / essays / devices))
     most = TOKENS_PER_DEVICE.get(jax.default_backend(), 8192) // reader.window
     at_once = per_device if network.encoder is None else min(per_device, max(1, most))
-    shape = round(per_device / at_once), at_once * mesh.size
-
-    @functools.lru_cache(2)
-    def order(epoch: int) -> np.ndarray:
-        return np.random.default_rng([settings.seed, epoch]).permutation(items)
+    shape = round(per_device / at_once), at_once * devices
+    share = hosts.share(shape[1])
+    places = np.arange(math.prod(shape)).reshape(shape)[:, share]
 
     def batch(step: int) -> tuple[Lesson, np.ndarray]:
-        counted = step * math.prod(shape) + np.arange(math.prod(shape))
-        chosen = np.reshape([order(index // items)[index % items] for index in counted], shape)
+        chosen = [shuffled(items, settings.seed, step * math.prod(shape) + i) for i in places.flat]
         seeds = np.random.default_rng([settings.seed, step]).integers(2**31, size=shape)
-        return train.take(chosen), seeds.astype(np.int32)
+        return train.take(np.reshape(chosen, places.shape)), seeds[:, share].astype(np.int32)
 
     loss = partial(squared_error, reader)
     measure = jax.jit(loss)
-    sample = np.linspace(0, len(validation.targets) - 1, VALIDATION_ITEMS * mesh.size, dtype=int)
+    sample = np.linspace(0, len(validation.targets) - 1, VALIDATION_ITEMS * devices, dtype=int)
 
     def validate(tuned: Tuned) -> Record:
         parts = np.resize(sample, (max(1, len(sample) // shape[1]), shape[1]))
         losses = [measure(tuned, network, (validation.take(part), None)) for part in parts]
         return {"loss": float(np.mean(losses))}
-
-    def make_step(*arguments: Any) -> Callable:
-        return partial(accumulating_step(*arguments), network)
 
     loop = LoopSettings(
         seed=settings.seed,
@@ -133,5 +127,5 @@ def tune(
         validations=VALIDATIONS,
     )
     # The sample is too small to rank weights by, so the last are kept.
-    task = Task("essays", params, loss, batch, validate, lambda _: None, make_step)
+    task = Task("essays", params, loss, batch, validate, lambda _: None, frozen=network)
     return fit(task, loop, run, mesh)

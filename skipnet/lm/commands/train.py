@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import RecipeOptions, Result
+from runkit.command import HostOptions, RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.text_table import table
 from skipnet.lm.training.settings import Recipe, arguments_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(Recipe, RecipeOptions):
+class Flags(Recipe, HostOptions, RecipeOptions):
     """Fine-tune a model, teach it to skip layers, and choose the fastest setting that is as good.
 
     The same command resumes an interrupted run.

@@ -1,15 +1,15 @@
 """Examples packed into rows of one length. A row holds one shared prefix."""
 
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from runkit.epochs import shuffled
 from skipnet.lm.forced import Rows
 from skipnet.lm.prompts import Prompt, bucket
 from skipnet.transformer.attention import SHARED
@@ -52,23 +52,17 @@ class Packer:
         answered = [len(example.answer) for example in examples]
         usual = tokens * sum(answered) / sum(e.length - len(e.prompt.prefix) for e in examples)
         self.answers = answers or min(tokens, bucket(max(int(1.15 * usual), *answered), 8))
-        self._epoch = functools.lru_cache(2)(self._pack_epoch)
         self._plan = self._first_fit()
         self.rows_per_epoch = len(self._plan)
 
-    def rows(self, start: int, count: int) -> Packed:
-        places = (divmod(index, self.rows_per_epoch) for index in range(start, start + count))
-        rows = [self._row(self._epoch(epoch)[index]) for epoch, index in places]
+    def rows(self, indices: Iterable[int]) -> Packed:
+        rows = [self._row(self._plan[shuffled(len(self._plan), self._seed, i)]) for i in indices]
         return jax.tree.map(lambda *parts: np.stack(parts), *rows)
 
     def first_rows(self, tokens: float) -> list[Packed]:
         """One at a time, until they hold `tokens` or the epoch ends."""
         count = math.ceil(min(self.rows_per_epoch, tokens / self.tokens))
-        return [self.rows(index, 1) for index in range(count)]
-
-    def _pack_epoch(self, epoch: int) -> list[list[Encoded]]:
-        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._plan))
-        return [self._plan[index] for index in order]
+        return [self.rows([index]) for index in range(count)]
 
     def _first_fit(self) -> list[list[Encoded]]:
         by_prefix: dict[tuple[int, ...], list[list[Encoded]]] = defaultdict(list)

@@ -1,7 +1,6 @@
 """A whole run: the stages in order, and then the choice of a setting."""
 
 import functools
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import runkit.settings
 from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
+from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
 from skipnet.hub import model_folder, model_record
@@ -39,6 +39,7 @@ def load_recipe(path: str | Path) -> dict[str, Any]:
     return arguments_of(runkit.settings.load_recipe(Recipe, path))
 
 
+@together()
 def train(
     settings: TrainSettings,
     data: Paths,
@@ -81,10 +82,9 @@ def train(
         for name, stage in stages_of(settings).items():
             if name in wanted and not run.finished(name):
                 trainer, model = loaded()
-                run.stage(name).path.mkdir(parents=True, exist_ok=True)
                 result = trainer.run(name, model.holding(run.tuned(stage.parent)), run.stage(name))
                 run.stage(name).finish(result)
-                shutil.rmtree(run.stage(name).checkpoints, ignore_errors=True)
+                run.stage(name).drop_training_state(keep_best=True)
                 del trainer, model
         loaded.cache_clear()
         return {"run": str(out)} | _choose(run, corpus, choice)
@@ -99,6 +99,7 @@ def _description(settings: TrainSettings, corpus: Corpus) -> Record:
     }
 
 
+@on_leader
 def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Record:
     stages = {name: result for name in stages_of(run.settings) if (result := run.finished(name))}
     summary: Record = {"stages": stages, "choice": as_plain(choice)}

@@ -11,10 +11,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from runkit import hosts
 from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import accumulating_step
 from skipnet.lm.training.first_gates import calibrated_gates
 from skipnet.lm.training.objectives import Objectives, predict
 from skipnet.lm.training.packing import Packed, Packer
@@ -53,12 +53,14 @@ class Trainer:
         # Each stage reads on from where its parents stopped.
         parents = lineage(self.settings, TWINS.get(name, name))[:-1]
         first_step = sum(map(self._steps, parents))
+        places = np.arange(self._rows_per_step).reshape(-1, self._devices)
+        share = hosts.share(self._devices)
 
         def batch(step: int) -> tuple[Packed, np.ndarray]:
-            rows = packer.rows((first_step + step) * self._rows_per_step, self._rows_per_step)
+            rows = packer.rows(((first_step + step) * places.size + places[:, share]).flat)
             groups = jax.tree.map(lambda x: x.reshape(-1, self.mesh.size, x.shape[-1]), rows)
             rng = np.random.default_rng([self.settings.seed, first_step + step])
-            return groups, rng.integers(2**31, size=groups.targets.shape[:2], dtype=np.int32)
+            return groups, rng.integers(2**31, size=places.shape, dtype=np.int32)[:, share]
 
         policy = policy_of(name, self.settings)
         task = Task(
@@ -69,14 +71,18 @@ class Trainer:
             validate=lambda tuned: self._validate(model.holding(tuned), policy),
             # The masks change as a stage goes on, so its losses cannot rank its weights.
             merit=lambda _: None,
-            make_step=partial(_step_on, model),
+            frozen=model,
         )
         return fit(task, self._loop_settings(name), directory, self.mesh)
 
     @property
+    def _devices(self) -> int:
+        return self.mesh.size * hosts.count()
+
+    @property
     def _rows_per_step(self) -> int:
-        groups = round(self.settings.batch_tokens / self.training.tokens / self.mesh.size)
-        return max(1, groups) * self.mesh.size
+        groups = round(self.settings.batch_tokens / self.training.tokens / self._devices)
+        return max(1, groups) * self._devices
 
     def _steps(self, name: StageName) -> int:
         epoch = self.training.rows_per_epoch / self._rows_per_step
@@ -120,7 +126,3 @@ def stage_loss(name: StageName, settings: TrainSettings, layers: int) -> Callabl
         return objective(model.holding(tuned), rows, jax.random.key(seeds[0]), progress)
 
     return loss
-
-
-def _step_on(model: Tunable, loss: Callable, settings: LoopSettings, mesh: Mesh) -> Callable:
-    return partial(accumulating_step(loss, settings, mesh), model)

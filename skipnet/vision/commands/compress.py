@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import RecipeOptions, Result
+from runkit.command import HostOptions, RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.settings import part_of
 from runkit.text_table import table
@@ -13,7 +13,7 @@ _SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(CompressSettings, RecipeOptions):
+class Flags(CompressSettings, HostOptions, RecipeOptions):
     """Prune and quantise a ResNet into RUN/model.onnx. The same command resumes a run."""
 
     data: str | None = None

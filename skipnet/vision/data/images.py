@@ -1,6 +1,5 @@
 """Labelled images, which are decoded when they are asked for."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,15 +8,13 @@ from functools import partial
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from runkit.console import progress_bar
 from runkit.errors import UserError
 from runkit.prefetch import prefetch
 from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.data.labels import outputs_for
-from skipnet.vision.data.pictures import Source, centred, open_picture
+from skipnet.vision.data.pictures import Source, centred
 
 Batch = UInt8[np.ndarray, "images size size 3"]
-DIGEST_SIDE = 128
 THREADS = min(32, os.cpu_count() or 1)
 
 
@@ -65,11 +62,6 @@ class Images:
         labels = np.array([outputs[name] for name in self.classes])[self.labels]
         return replace(self, labels=labels, classes=card.classes)
 
-    def digests(self) -> list[bytes]:
-        """Of each image's pixels. Reading them all finds a broken file before any long work."""
-        found = prefetch(_digest, self.sources, ahead=4 * THREADS, threads=THREADS)
-        return list(progress_bar(found, desc="checking images", total=len(self)))
-
 
 def batches(sources: Sequence[Source], preprocessing: Preprocessing, size: int) -> Iterator[Batch]:
     """Centre crops. The last batch may be short."""
@@ -80,7 +72,3 @@ def batches(sources: Sequence[Source], preprocessing: Preprocessing, size: int) 
 
 def _stacked(preprocessing: Preprocessing, sources: Sequence[Source]) -> Batch:
     return np.stack([centred(source, preprocessing) for source in sources])
-
-
-def _digest(source: Source) -> bytes:
-    return hashlib.blake2b(open_picture(source, DIGEST_SIDE).tobytes(), digest_size=12).digest()

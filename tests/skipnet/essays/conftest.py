@@ -3,29 +3,11 @@ import pytest
 from skipnet.essays.api import Scorer, TrainSettings, train
 from skipnet.essays.data.reading import read_essays
 from skipnet.essays.settings import ScoredColumns
-from tests.conftest import real_data
-from tests.skipnet.essays.small import save_tiny, write_essays
-
-
-@pytest.fixture(scope="session")
-def asap_file():
-    return real_data("asap") / "training_set_rel3.tsv"
 
 
 @pytest.fixture(scope="session")
 def asap(asap_file):
     return read_essays(asap_file, ScoredColumns())
-
-
-@pytest.fixture(scope="session")
-def bert_folder(tmp_path_factory):
-    save_tiny(folder := tmp_path_factory.mktemp("bert"))
-    return folder
-
-
-@pytest.fixture(scope="session")
-def essay_file(tmp_path_factory):
-    return write_essays(tmp_path_factory.mktemp("essays") / "simulated.csv")
 
 
 @pytest.fixture(scope="session")

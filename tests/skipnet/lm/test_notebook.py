@@ -9,13 +9,8 @@ from skipnet.lm.tasks.task import task_named
 from tests.helpers import ROOT
 
 
-def test_the_notebook_trains_evaluates_and_reports(tiny_folder, texts, tmp_path, monkeypatch):
-    # The tiny model has a token for each byte, so the longest sentences would not fit it.
-    (tmp_path / "SST-2").mkdir()
-    for name in ("train.tsv", "dev.tsv"):
-        lines = (texts / "glue/SST-2" / name).read_text().splitlines(keepends=True)[:600]
-        (tmp_path / "SST-2" / name).write_text("".join(x for x in lines if len(x) < 40))
-    settings = {"DATA": tmp_path, "STORE": tmp_path, "MODEL": tiny_folder, "EXAMPLES": 60}
+def test_the_notebook_trains_evaluates_and_reports(tiny_folder, short_sst2, tmp_path, monkeypatch):
+    settings = {"DATA": short_sst2, "STORE": tmp_path, "MODEL": tiny_folder, "EXAMPLES": 60}
     for name, value in settings.items():
         monkeypatch.setenv(f"SKIPNET_{name}", str(value))
     notebook = nbformat.read(ROOT / "notebooks/skipnet.ipynb", as_version=4)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from runkit.errors import UserError
 from skipnet.vision.card import Card, Preprocessing
+from skipnet.vision.data.checking import digests_of
 from skipnet.vision.data.pictures import augmented, centred, open_picture
 from skipnet.vision.data.reading import read_dataset, read_images
 from skipnet.vision.judging import hold_out
@@ -96,7 +97,7 @@ def test_what_cannot_be_read_is_named(tmp_path):
     save_colours(tmp_path, 1)
     (broken := tmp_path / "red/0.png").write_bytes((tmp_path / "red/0.png").read_bytes()[:200])
     with pytest.raises(UserError, match=r"red/0\.png: not a readable image"):
-        read_images(tmp_path).digests()
+        digests_of(read_images(tmp_path))
     broken.rename(tmp_path / "loose.png")
     with pytest.raises(UserError, match=r"loose\.png: has no class"):
         read_images(tmp_path)
@@ -112,9 +113,9 @@ def test_copies_of_an_image_are_held_out_together(tmp_path):
     for path in list(tmp_path.glob("*/*.png")):
         shutil.copy(path, path.with_stem(f"copy of {path.stem}"))
     images = read_images(tmp_path)
-    rest, held = hold_out(images, images.digests(), seed=0)
+    rest, held = hold_out(images, digests_of(images), seed=0)
     assert (len(rest), np.bincount(held.labels).tolist()) == (48, [4, 4, 4])
-    assert not set(rest.digests()) & set(held.digests())
+    assert not set(digests_of(rest)) & set(digests_of(held))
 
 
 class SimulatedGreys(tfds.core.GeneratorBasedBuilder):

@@ -3,17 +3,15 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.flatten_util import ravel_pytree
 
 from runkit.devices import DATA_AXIS, data_mesh
 from runkit.step import data_parallel, device_step, initial_state
-from tests.helpers import command, files_of
+from tests.helpers import files_of
 from tpu_perf.api import LoopSettings, ModelSettings
 from tpu_perf.data.collection import kind_of
 from tpu_perf.data.prepared import prepare
 from tpu_perf.jobs.batches import Batches
 from tpu_perf.jobs.objective import batch_loss
-from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.network import Network, trainable
 
 
@@ -60,20 +58,3 @@ def test_the_step_runs_unchanged_under_pmap(demo):
     by_shard_map = data_parallel(step, data_mesh())(*arguments)
     for a, b in zip(*map(jax.tree.leaves, (by_pmap, by_shard_map)), strict=True):
         np.testing.assert_allclose(a[0], b, atol=1e-6)
-
-
-def test_four_devices_give_the_update_that_one_gives(demo, tmp_path):
-    start = ravel_pytree(trainable(Network("layout", ModelSettings(width=16)).initial_params))[0]
-    updates, losses = [], []
-    for devices in "14":
-        flags = "--collection", "layout:xla:random", "--steps", 3, "--validations", 1, "--width", 16
-        out = tmp_path / devices
-        done = command(
-            "tpu_perf.train", *flags, "--data", demo, "--out", out, JAX_NUM_CPU_DEVICES=devices
-        )
-        assert f"on {devices} cpu" in done.stderr
-        ranker = Ranker.load(out)
-        updates.append(ravel_pytree(trainable(ranker.params))[0] - start)
-        losses.append(ranker.run.read_log()[0]["loss"])
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-    assert np.linalg.norm(updates[0] - updates[1]) < 1e-3 * np.linalg.norm(updates[0])

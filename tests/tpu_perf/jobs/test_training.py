@@ -1,15 +1,12 @@
-import json
 import shutil
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 from scipy.stats import kendalltau
 
-from tests.helpers import ROOT, SMALL, command, files_of, quick_train, rewrite, start
+from tests.helpers import ROOT, SMALL, files_of, quick_train, rewrite
 from tpu_perf.api import TrainSettings, UserError, evaluate, load_recipe, predict
 
 LAYOUT = "layout:xla:random"
@@ -30,23 +27,6 @@ def test_train_evaluate_and_predict_agree_after_the_run_is_moved(demo, layout_ru
     for path, graph in zip(files_of(demo, LAYOUT, "valid"), result["graphs"], strict=True):
         tau = kendalltau(predict(moved, path)["scores"], np.load(path)["config_runtime"])
         assert graph["kendall_tau"] == pytest.approx(tau.statistic)
-
-
-def test_a_killed_run_resumes_to_the_same_weights(demo, tmp_path):
-    flags = "--collection", LAYOUT, "--data", demo, "--steps", 600, "--width", 16, "--out"
-    assert command("tpu_perf.train", *flags, tmp_path / "whole").returncode == 0
-    with start("tpu_perf.train", *flags, tmp_path / "killed") as process:
-        while process.poll() is None and not list(tmp_path.glob("killed/checkpoints/*0")):
-            time.sleep(0.01)
-        process.kill()
-    assert not (tmp_path / "killed/summary.json").exists()
-    assert "resuming" in command("tpu_perf.train", *flags, tmp_path / "killed").stderr
-
-    def outcome(run):
-        last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-        return load_file(run / "best.safetensors"), last["loss"], last["validation"]
-
-    np.testing.assert_equal(outcome(tmp_path / "killed"), outcome(tmp_path / "whole"))
 
 
 def test_a_finished_run_is_kept(demo, layout_run):

@@ -27,7 +27,7 @@ def test_an_epoch_holds_each_example_once_and_a_row_one_prefix():
     examples = examples_of(range(1, 20)) + examples_of(range(1, 9), prefix=(4,))
     packer = Packer(examples, 48, seed=0)
     for epoch in (0, 1):
-        packed = packer.rows(epoch * packer.rows_per_epoch, packer.rows_per_epoch)
+        packed = packer.rows(epoch * packer.rows_per_epoch + np.arange(packer.rows_per_epoch))
         found = [
             (*tokens[segments == 0], *tokens[segments == segment])
             for tokens, segments in zip(packed.rows.tokens, packed.rows.segments, strict=True)
@@ -47,7 +47,7 @@ def test_packed_examples_do_not_see_each_other(controlled):
         return Objectives(SETTINGS).outcome(model, batch, jnp.full((LAYERS, 1, 1), 0.5)).losses[0]
 
     together, *alone = (
-        losses(Packer(part, 32, 0, answers=16).rows(0, 1)) for part in [examples, *zip(examples)]
+        losses(Packer(part, 32, 0, answers=16).rows([0])) for part in [examples, *zip(examples)]
     )
     np.testing.assert_allclose(together[:9], np.concatenate([x[:3] for x in alone]), atol=1e-4)
 
@@ -57,7 +57,7 @@ def test_cheaper_gradients_point_the_same_way(tiny, tiny_folder, change):
     def gradient(settings):
         model, batch = (
             load_tunable(tiny_folder, settings, tiny.engine.mesh),
-            Packer(examples_of([9, 9]), 32, 0).rows(0, 1),
+            Packer(examples_of([9, 9]), 32, 0).rows([0]),
         )
         loss = jax.grad(
             lambda tuned: Objectives(settings).fixed(
@@ -71,7 +71,7 @@ def test_cheaper_gradients_point_the_same_way(tiny, tiny_folder, change):
 
 
 def test_the_similarity_boost_is_in_the_probability_that_was_sampled(controlled):
-    model, batch = Tunable.of(controlled.engine.decoder), Packer(examples_of([4]), 16, 0).rows(0, 1)
+    model, batch = Tunable.of(controlled.engine.decoder), Packer(examples_of([4]), 16, 0).rows([0])
     model = model.holding({name: 0 * x for name, x in model.arrays("gates").items()})
 
     def trace(cosine):
@@ -98,7 +98,7 @@ def test_the_controllers_find_the_best_policy_of_a_toy_problem(tiny, stage):
         layer.block.out.weight[...] *= 0.3
         layer.block.down.weight[...] *= 0.3
     model, objectives = Tunable.of(decoder), Objectives(settings)
-    batch = Packer([Encoded(Prompt((), (token,)), (7,)) for token in (40, 90)], 2, 0).rows(0, 1)
+    batch = Packer([Encoded(Prompt((), (token,)), (7,)) for token in (40, 90)], 2, 0).rows([0])
     outcome = jax.jit(objectives.outcome)
 
     masks = np.pad((np.arange(16)[:, None] >> np.arange(4)) & 1, [(0, 0), (1, 1)])

@@ -62,7 +62,7 @@ def loss_when_training_and_after_loading(run, stage, mesh, folder):
     tunable = load_tunable(folder, settings, mesh).holding(run.tuned(stage))
     thresholds = jnp.array(threshold_table(model.policy, 1, 6).T[..., None])
     outcome = Objectives(settings).outcome(
-        tunable, Packer([Encoded(prompt, (9,))], 8, 0).rows(0, 1), thresholds
+        tunable, Packer([Encoded(prompt, (9,))], 8, 0).rows([0]), thresholds
     )
     return float(outcome.loss), -float(model.engine.log_probabilities(states)[5, 9])
 

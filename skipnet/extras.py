@@ -1,0 +1,23 @@
+"""Each system's libraries are an extra of the install. This names the one that is missing."""
+
+from importlib.util import find_spec
+
+from runkit.errors import UserError
+
+MODULES = {
+    "lm": ("huggingface_hub", "jinja2", "python_calamine", "sacrebleu", "tokenizers"),
+    "vision": ("huggingface_hub", "jinja2", "onnx", "onnxruntime", "PIL", "psutil"),
+    "essays": ("ftfy", "huggingface_hub", "jinja2", "python_calamine", "tokenizers"),
+}
+
+
+class MissingExtra(UserError, ImportError):
+    pass
+
+
+def require(extra: str) -> None:
+    if missing := [name for name in MODULES[extra] if find_spec(name) is None]:
+        raise MissingExtra(
+            f"skipnet.{extra} needs the extra '{extra}', for {', '.join(missing)}; run "
+            f"pip install '.[{extra}]' in a clone, or pip install 'tpu-perf[{extra}] @ git+URL'"
+        )

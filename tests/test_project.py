@@ -1,0 +1,86 @@
+"""What holds across the systems: extras, recipes in a wheel, and options that are read."""
+
+import ast
+import functools
+import importlib
+import sys
+import tomllib
+from dataclasses import fields, is_dataclass
+from importlib.metadata import packages_distributions
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from runkit.command import Options
+from skipnet import extras
+from skipnet.__main__ import COMMANDS
+from tests.helpers import ROOT, command
+from tpu_perf.api import TrainSettings, load_recipe
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+TPU_PERF = [f"tpu_perf.{p.stem}" for p in ROOT.glob("tpu_perf/*.py") if "__main__" in p.read_text()]
+
+
+@functools.cache
+def nodes_in(*folders):
+    paths = (path for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+
+
+def named(requirements):
+    return {canonicalize_name(Requirement(line).name) for line in requirements}
+
+
+def distributions_of(modules):
+    known = packages_distributions()
+    return {canonicalize_name(known[module][0]) for module in modules}
+
+
+def test_tpu_perf_imports_only_what_the_plain_install_brings():
+    nodes = nodes_in("runkit", "tpu_perf")
+    names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    ours_and_namespaces = {"runkit", "tpu_perf", "google", "orbax", *sys.stdlib_module_names}
+    modules = {name.partition(".")[0] for name in names} - ours_and_namespaces
+    assert distributions_of(modules) <= named(PROJECT["dependencies"])
+
+
+@pytest.mark.parametrize("extra", extras.MODULES)
+def test_a_missing_extra_is_named(extra, tmp_path):
+    assert distributions_of(extras.MODULES[extra]) == named(PROJECT["optional-dependencies"][extra])
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['huggingface_hub'] = None")
+    done = command("skipnet", extra, "evaluate", PYTHONPATH=str(tmp_path))
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert f"pip install '.[{extra}]'" in done.stderr
+
+
+def test_recipes_are_found_from_any_folder_and_the_users_own_come_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert load_recipe(TrainSettings, "configs/tile_xla.toml").collection == ("tile:xla",)
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs/tile_xla.toml").write_text("reuse = 7")
+    assert load_recipe(TrainSettings, "configs/tile_xla.toml").reuse == 7
+
+
+def test_every_option_is_read():
+    def options_of(kind):
+        for field in fields(kind):
+            yield from options_of(field.type) if is_dataclass(field.type) else [field.name]
+
+    for name in [*TPU_PERF, *("skipnet.{}.commands.{}".format(*words) for words in COMMANDS)]:
+        *_, kind = (
+            value
+            for value in vars(importlib.import_module(name)).values()
+            if isinstance(value, type) and issubclass(value, Options) and value.__module__ == name
+        )
+        nodes = nodes_in("runkit", "tpu_perf" if name in TPU_PERF else "skipnet")
+        read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        assert set(options_of(kind)) <= read, name
+
+
+def test_help_needs_no_jax():
+    lines = [*zip(TPU_PERF), *(("skipnet", *words) for words in COMMANDS)]
+    for line in lines:
+        done = command(*line, "--help", PYTHONPROFILEIMPORTTIME="1")
+        assert "--json" in done.stdout and "jaxlib" not in done.stderr, line
