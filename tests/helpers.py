@@ -35,7 +35,7 @@ def rewrite(source, target, **changes):
     return target
 
 
-def start(module, *arguments, before=None, **environment):
+def start(module, *arguments, **environment):
     return subprocess.Popen(
         [sys.executable, "-m", module, *map(str, arguments)],
         cwd=ROOT,
@@ -43,7 +43,6 @@ def start(module, *arguments, before=None, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=before,
     )
 
 

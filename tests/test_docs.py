@@ -73,6 +73,7 @@ def essays(here, fixture):
     (here / asap.name).write_bytes(b"\n".join(asap.read_bytes().split(b"\n")[:-1:40]))
 
 
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 @pytest.mark.parametrize("prepare", [tpu_perf, lm, vision, essays])
 def test_the_examples_run(prepare, request, tmp_path, monkeypatch):
     prepare(tmp_path, request.getfixturevalue)

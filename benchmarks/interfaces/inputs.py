@@ -48,6 +48,6 @@ def write_inputs(folder, n, peer_python):
 
     _, essays, _ = fold_0()
     essays = essays.take(np.flatnonzero(essays.prompts == "6"))
-    rows = list(zip(essays.texts, essays.scores[:, 0], strict=True))
+    rows = list(zip(essays.texts, essays.scores[:, 0].astype(str), strict=True))
     for name, half in (("marked.csv", rows[::2]), ("new.csv", rows[1::2])):
         write_csv(folder / name, [("essay", "score"), *spaced(half, 24 * n)])

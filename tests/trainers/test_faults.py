@@ -23,10 +23,6 @@ def names_in(folder):
     return [name for _, folders, files in os.walk(folder) for name in folders + files]
 
 
-def fill_the_disk():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
-
-
 def last_line(done, status):
     assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     return done.stderr.splitlines()[-1]
@@ -34,10 +30,12 @@ def last_line(done, status):
 
 def test_a_run_that_meets_every_fault_ends_like_an_undisturbed_one(trainer, undisturbed, tmp_path):
     out = tmp_path / "run"
-    full = trainer.run(out, before=fill_the_disk, PYTHONDONTWRITEBYTECODE="1")
-    assert "cannot be written (File too large)" in last_line(full, 2)
+    full = trainer.start(out, PYTHONDONTWRITEBYTECODE="1")
+    resource.prlimit(full.pid, resource.RLIMIT_FSIZE, (4000, 4000))
+    assert "cannot be written (File too large)" in last_line(finished(full), 2)
 
-    first = trainer.start(out, before=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    first = trainer.start(out)
     wait_for(first, lambda: "training" in first.stderr.readline())
     first.send_signal(signal.SIGSTOP)
     assert "another process is training here" in last_line(trainer.run(out), 2)

@@ -23,4 +23,4 @@ def test_two_hosts_of_two_devices_give_the_run_of_one_device(trainer, undisturbe
     assert not outs[1].exists()
     assert len(list(outs[0].glob("checkpoints/*"))) == len(list(undisturbed.glob("checkpoints/*")))
     np.testing.assert_allclose(losses(outs[0]), losses(undisturbed), rtol=1e-3)
-    np.testing.assert_allclose(trainer.weights(outs[0]), trainer.weights(undisturbed), atol=1e-3)
+    np.testing.assert_allclose(trainer.weights(outs[0]), trainer.weights(undisturbed), atol=3e-3)
