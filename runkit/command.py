@@ -1,7 +1,9 @@
 """Turns a dataclass of options and a function into a command."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import io
 import json
 import os
@@ -67,6 +69,10 @@ def run_command(
     kind: type[O], action: Callable[[O], Result], describe: Callable[[Result], str], words: int = 0
 ) -> None:
     """Parse the flags, act, and print the result. The first `words` arguments name a subcommand."""
+    # Importing and tracing make millions of objects that live on. Python would search them for
+    # cycles again and again, and once more as it exits.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     with plain_errors():
         options = _parse_flags(kind, words)
         if isinstance(options, HostOptions):

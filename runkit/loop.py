@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -23,7 +22,7 @@ from runkit.interruption import deferred_interruption
 from runkit.prefetch import prefetch
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import Batch, Params, Scalar, compiled_step, initial_state
+from runkit.step import Batch, Pace, Params, Scalar, compiled_step, initial_state
 
 CHECKPOINT_SECONDS = 120
 BATCHES_AHEAD = 8
@@ -71,7 +70,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
         raise ValueError("a run needs a limit in steps or in minutes")
     everywhere = across_hosts(mesh)
     train_step = compiled_step(task.loss, task.frozen, settings, everywhere)
-    state = jax.device_get(jax.jit(partial(initial_state, settings=settings))(task.params))
+    state = jax.tree.map(np.array, initial_state(task.params, settings))
     position = Position()
     say(f"training {task.title} on {everywhere.size} {mesh.devices.flat[0].device_kind}")
 
@@ -92,7 +91,8 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                 asked = time.perf_counter()
                 batch = task.in_one_shape(next(batches))
                 position.input_wait_seconds += time.perf_counter() - asked
-                state, loss = train_step(state, batch, np.float32(position.progress(settings)))
+                pace = Pace(*np.array([position.progress(settings), settings.learning_rate], "f"))
+                state, loss = train_step(state, batch, pace)
                 losses.add(loss)
                 position.step += 1
                 # Hosts must decide alike, so they keep the leader's time and stop together.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
@@ -23,17 +24,28 @@ MAX_GRADIENT_NORM = 1.0
 
 
 class TrainState(NamedTuple):
-    step: Int[Array, ""]
+    step: Int[Array | np.ndarray, ""]
     params: Params
     average: Params
     moments: optax.OptState
 
 
-Step = Callable[[TrainState, Batch, Scalar], tuple[TrainState, Scalar]]
+class Pace(NamedTuple):
+    """As arguments, these let one program serve every budget and every learning rate."""
+
+    progress: Any = np.float32(0)
+    """The finished fraction of the run."""
+    peak_rate: Any = np.float32(LoopSettings.learning_rate)
+
+
+Step = Callable[[TrainState, Batch, Pace], tuple[TrainState, Scalar]]
 
 
 def initial_state(params: Params, settings: LoopSettings) -> TrainState:
-    return TrainState(jnp.zeros((), jnp.int32), params, params, _direction(settings).init(params))
+    """Its zeros are made on the host, which needs no program."""
+    shapes = jax.eval_shape(_direction(settings).init, params)
+    moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    return TrainState(np.zeros((), np.int32), params, params, moments)
 
 
 def compiled_step(
@@ -46,19 +58,18 @@ def compiled_step(
     else:
         step = partial(accumulating_step(loss, settings, mesh), joined(frozen, mesh))
         split = PartitionSpec(None, mesh.axis_names)
-    return lambda state, batch, progress: step(state, joined(batch, mesh, split), progress)
+    return lambda state, batch, pace: step(state, joined(batch, mesh, split), pace)
 
 
 def device_step(loss: Loss, settings: LoopSettings, axes: Sequence[str] = (DATA_AXIS,)) -> Step:
     """The step of one device, for `shard_map` or `pmap` over `axes`.
 
-    `loss` is a mean over the batch's leading axis. The step's last argument is the finished
-    fraction of the run, so one program serves budgets in steps and in minutes.
+    `loss` is a mean over the batch's leading axis.
     """
 
-    def step(state: TrainState, batch: Batch, progress: Scalar) -> tuple[TrainState, Scalar]:
+    def step(state: TrainState, batch: Batch, pace: Pace) -> tuple[TrainState, Scalar]:
         value, gradients = jax.lax.pmean(jax.value_and_grad(loss)(state.params, batch), axes)
-        return _updated(state, gradients, progress, settings), _vouched(value, gradients)
+        return _updated(state, gradients, pace, settings), _vouched(value, gradients)
 
     return step
 
@@ -82,17 +93,15 @@ def accumulating_step(loss: Callable[..., Scalar], settings: LoopSettings, mesh:
     """
     whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], [mesh.axis_names]))
 
-    def step(
-        frozen: Any, state: TrainState, batch: Batch, progress: Scalar
-    ) -> tuple[TrainState, Scalar]:
+    def step(frozen: Any, state: TrainState, batch: Batch, pace: Pace) -> tuple[TrainState, Scalar]:
         def add(total: Any, part: Batch) -> tuple[Any, None]:
             part = jax.lax.with_sharding_constraint(part, split)
-            found = jax.value_and_grad(loss)(state.params, frozen, part, progress)
+            found = jax.value_and_grad(loss)(state.params, frozen, part, pace.progress)
             return optax.tree.add(total, found), None
 
-        total, _ = jax.lax.scan(add, optax.tree.zeros_like((progress, state.params)), batch)
+        total, _ = jax.lax.scan(add, optax.tree.zeros_like((pace.progress, state.params)), batch)
         value, gradients = optax.tree.scale(1 / len(jax.tree.leaves(batch)[0]), total)
-        state = _updated(state, gradients, progress, settings)
+        state = _updated(state, gradients, pace, settings)
         return jax.lax.with_sharding_constraint(state, whole), _vouched(value, gradients)
 
     return jax.jit(step, donate_argnums=1)
@@ -104,10 +113,10 @@ def _vouched(loss: Scalar, gradients: Params) -> Scalar:
 
 
 def _updated(
-    state: TrainState, gradients: Params, progress: Scalar, settings: LoopSettings
+    state: TrainState, gradients: Params, pace: Pace, settings: LoopSettings
 ) -> TrainState:
     updates, moments = _direction(settings).update(gradients, state.moments, state.params)
-    rate = settings.learning_rate * _schedule(progress)
+    rate = pace.peak_rate * _schedule(pace.progress)
     params = optax.apply_updates(state.params, optax.tree.scale(-rate, updates))
     # A young average would mostly remember the random initial weights.
     decay = jnp.minimum(settings.average_decay, state.step / (state.step + 10))

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,9 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 # The tests spend far longer compiling programs than running them.
 os.environ["XLA_FLAGS"] = (
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
-    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-)
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+) + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
 # Workers that share cores would wait on each other's threads.
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
@@ -52,11 +53,13 @@ def asap_file():
 
 @pytest.fixture(scope="session")
 def short_sst2(texts, tmp_path_factory):
-    """The tiny model has a token for each byte, so the longest sentences would not fit it."""
+    """Sentences that fit the tiny model, and are so alike in length that few shapes compile."""
     (folder := tmp_path_factory.mktemp("glue") / "SST-2").mkdir()
     for name in ("train.tsv", "dev.tsv"):
-        lines = (texts / "glue/SST-2" / name).read_text().splitlines(keepends=True)[:600]
-        (folder / name).write_text("".join(line for line in lines if len(line) < 40))
+        header, *lines = (texts / "glue/SST-2" / name).read_text().splitlines(keepends=True)
+        (folder / name).write_text(
+            "".join([header, *(x for x in lines[:3000] if 35 < len(x) < 42)])
+        )
     return folder.parent
 
 

@@ -26,6 +26,8 @@ SERIES = {
 SHORTER = {
     "tpu_perf.collect": "--programs tiles --configs 3 --rounds 2 --only "
     "matmul attention gravity histogram covariance",
+    "--folds": "--folds 2 --context-rounds 0",
+    "lm report": "--batch-sizes 16 --examples 8",
     "reviews.csv": "--stages finetune",
 }
 MIRROR = "file:///no-mirror"

@@ -110,7 +110,9 @@ def tune(
 
     loss = partial(squared_error, reader)
     measure = jax.jit(loss)
-    sample = np.linspace(0, len(validation.targets) - 1, VALIDATION_ITEMS * devices, dtype=int)
+    sample = np.unique(
+        np.linspace(0, len(validation.targets) - 1, VALIDATION_ITEMS * devices, dtype=int)
+    )
 
     def validate(tuned: Tuned) -> Record:
         parts = np.resize(sample, (max(1, len(sample) // shape[1]), shape[1]))

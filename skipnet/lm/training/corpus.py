@@ -64,7 +64,7 @@ class Encoder:
     window: int
 
     def packer(self, tasks: Examples, like: Packer | None = None) -> Packer:
-        """`like` gives the row length."""
+        """`like` gives the rows' shape, so that the same programs serve."""
         encoded = [self._encoded(task, example) for task, examples in tasks for example in examples]
         tokens = (
             like.tokens
@@ -79,7 +79,7 @@ class Encoder:
                 f"leaving out {left_out:,} of {len(encoded):,} examples, which are longer than "
                 f"--row-tokens {tokens}"
             )
-        return Packer(fitting, tokens, self.settings.seed)
+        return Packer(fitting, tokens, self.settings.seed, like and like.answers)
 
     def _encoded(self, task: Task, example: Example) -> Encoded:
         raw = not self.settings.chat

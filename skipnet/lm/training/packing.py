@@ -51,7 +51,7 @@ class Packer:
         self._examples, self.tokens, self._seed = examples, tokens, seed
         answered = [len(example.answer) for example in examples]
         usual = tokens * sum(answered) / sum(e.length - len(e.prompt.prefix) for e in examples)
-        self.answers = answers or min(tokens, bucket(max(int(1.15 * usual), *answered), 8))
+        self.answers = min(tokens, bucket(max(answers or int(1.15 * usual), *answered), 8))
         self._plan = self._first_fit()
         self.rows_per_epoch = len(self._plan)
 

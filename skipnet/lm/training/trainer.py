@@ -42,6 +42,7 @@ class Trainer:
 
     def run(self, name: StageName, model: Tunable, directory: RunDirectory) -> Record:
         """`model` holds the results of the stage's parents."""
+        model = model.placed(self.mesh)
         if name == "calibrate":
             gates, order = calibrated_gates(model, self.training, self.settings, self.classifying)
             directory.save_best(gates, {})
@@ -68,7 +69,7 @@ class Trainer:
             params=model.arrays(*stage.trains),
             loss=stage_loss(name, self.settings, model.ends.architecture.layers),
             batch=batch,
-            validate=lambda tuned: self._validate(model.holding(tuned), policy),
+            validate=lambda tuned: self._validate(model.holding(tuned).placed(self.mesh), policy),
             # The masks change as a stage goes on, so its losses cannot rank its weights.
             merit=lambda _: None,
             frozen=model,

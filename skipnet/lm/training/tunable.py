@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import jax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
@@ -15,6 +16,7 @@ from skipnet.transformer import checkpoint
 from skipnet.transformer.ends import Ends
 from skipnet.transformer.linear import Linear
 from skipnet.transformer.precision import linear_in
+from skipnet.transformer.sharding import module_shardings
 from skipnet.transformer.tuning import (
     Tuned,
     arrays_named,
@@ -46,6 +48,10 @@ class Tunable(NamedTuple):
 
     def holding(self, tuned: Tuned) -> "Tunable":
         return self._replace(layers=holding(self.layers, tuned))
+
+    def placed(self, mesh: Mesh) -> "Tunable":
+        """Where an array lies is part of its type, and each new type would compile again."""
+        return jax.device_put(self, module_shardings(mesh, self))
 
 
 def load_tunable(folder: Path, settings: TrainSettings, mesh: Mesh) -> Tunable:

@@ -9,7 +9,7 @@ import transformers
 from runkit.devices import data_mesh
 from runkit.errors import UserError
 from runkit.settings import LoopSettings
-from runkit.step import accumulating_step, initial_state
+from runkit.step import Pace, accumulating_step, initial_state
 from skipnet.essays.model.encoder import Encoder, encode, window_vectors
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.windows import SLOTS, pack, windows_of
@@ -86,8 +86,8 @@ def test_the_step_lowers_for_tpu_and_its_weights_carry_over_to_scoring(tuning, b
     packed = pack(random_essays([46, 30], 48), 48)
     batch = Lesson.of(packed, np.ones((2, 1))).take(np.array([[0, 1]])), np.zeros((1, 2), np.int32)
     step = accumulating_step(partial(squared_error, reader), LoopSettings(), mesh)
-    state = jax.eval_shape(partial(initial_state, settings=LoopSettings()), params)
-    exported = jax.export.export(step, platforms=["tpu"])(network, state, batch, np.float32(0))
+    state = initial_state(params, LoopSettings())
+    exported = jax.export.export(step, platforms=["tpu"])(network, state, batch, Pace())
     assert exported.platforms == ("tpu",)
 
     rng = np.random.default_rng(0)

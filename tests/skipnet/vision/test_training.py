@@ -7,7 +7,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from runkit.rundir import RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import accumulating_step, initial_state
+from runkit.step import Pace, accumulating_step, initial_state
 from skipnet.vision.api import Model
 from skipnet.vision.pruning.cutting import Cut, removed
 from skipnet.vision.quantisation.calibration import calibrate
@@ -61,6 +61,6 @@ def test_the_joint_step_lowers_for_eight_tpus(resnet, student, colour_images):
     batch = np.zeros((2, 8, SIZE, SIZE, 3), np.uint8), np.zeros((2, 8), np.int32)
     split = NamedSharding(mesh, PartitionSpec(None, "data"))
     batch = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split) for x in batch)
-    state = jax.eval_shape(lambda: initial_state(no_changes(student.network), loop))
-    exported = jax.export.export(step, platforms=["tpu"])(frozen, state, batch, np.float32(0))
+    state = initial_state(no_changes(student.network), loop)
+    exported = jax.export.export(step, platforms=["tpu"])(frozen, state, batch, Pace())
     assert (exported.platforms, exported.nr_devices) == (("tpu",), 8)
