@@ -4,13 +4,14 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from runkit.errors import UserError
 
 PARTIAL_SUFFIX = ".partial"
-MAX_TEXT_BYTES = 2 * 10**9
+MAX_TEXT_BYTES, MAX_LINES = 2 * 10**9, 5_000_000
 
 
 def cache_root() -> Path:
@@ -43,11 +44,20 @@ def write_failure(path: Path, error: Exception) -> UserError:
 
 def within_limit(path: Path) -> Path:
     """For a file that is about to be read whole."""
-    if path.stat().st_size > MAX_TEXT_BYTES:
+    if (size := path.stat().st_size) > MAX_TEXT_BYTES:
         raise UserError(
             f"{path}: is over the limit of {MAX_TEXT_BYTES / 1e9:.0f} GB; give a part of it"
         )
+    # A short line takes far more memory as a row than as bytes.
+    if size > MAX_LINES and any(lines > MAX_LINES for lines in accumulate(_line_counts(path))):
+        raise UserError(f"{path}: is over the limit of {MAX_LINES:,} lines; give a part of it")
     return path
+
+
+def _line_counts(path: Path) -> Iterator[int]:
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            yield chunk.count(b"\n")
 
 
 def read_text(path: Path) -> str:

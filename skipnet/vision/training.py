@@ -121,7 +121,9 @@ def train(
         return augmented(images.sources[index], objective.preprocessing, rng), images.labels[index]
 
     def batch(step: int) -> tuple[Batch, np.ndarray]:
-        pixels, labels = zip(*map(example, (step * parts * width + places).flat), strict=True)
+        pixels, labels = zip(
+            *map(example, np.ravel(step * parts * width + places).tolist()), strict=True
+        )
         return np.reshape(pixels, places.shape + pixels[0].shape), np.reshape(labels, places.shape)
 
     task = Task(

@@ -9,6 +9,7 @@ import numpy as np
 
 from runkit.console import progress_bar
 from runkit.errors import UserError
+from runkit.files import within_limit
 from tpu_perf.data.collection import Split, kind_of
 from tpu_perf.data.folds import program_of
 from tpu_perf.data.npz import read_npz
@@ -65,7 +66,7 @@ def _may_score(ranker: Ranker, program: str) -> bool:
 
 def _read_rows(path: Path) -> dict[str, np.ndarray]:
     try:
-        lists = json.loads(path.read_bytes())
+        lists = json.loads(within_limit(path).read_bytes())
         return {name: np.array(rows).astype(int, casting="safe") for name, rows in lists.items()}
     except (ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path}: not a JSON object of lists of row numbers ({error})") from None

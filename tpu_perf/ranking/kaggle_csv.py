@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import replacing
+from runkit.files import replacing, within_limit
 from tpu_perf.data.collection import COLLECTIONS, kind_of
 
 TILE_ENTRIES = 5
@@ -26,7 +26,7 @@ def collection_of(identifier: str) -> str:
 
 def read_sample_ids(path: Path) -> list[str]:
     """IDs are known by their form, so separators, quotes and extra rows do not matter."""
-    found = _ID.findall(path.read_text(encoding="utf-8", errors="replace"))
+    found = _ID.findall(within_limit(path).read_text(encoding="utf-8", errors="replace"))
     if not found:
         raise UserError(f"{path}: holds no IDs like tile:xla:NAME; use Kaggle's file, in UTF-8")
     return list(dict.fromkeys(identifier.lower() for identifier in found))

@@ -104,7 +104,8 @@ def tune(
     places = np.arange(math.prod(shape)).reshape(shape)[:, share]
 
     def batch(step: int) -> tuple[Lesson, np.ndarray]:
-        chosen = [shuffled(items, settings.seed, step * math.prod(shape) + i) for i in places.flat]
+        counted = np.ravel(step * math.prod(shape) + places).tolist()
+        chosen = [shuffled(items, settings.seed, place) for place in counted]
         seeds = np.random.default_rng([settings.seed, step]).integers(2**31, size=shape)
         return train.take(np.reshape(chosen, places.shape)), seeds[:, share].astype(np.int32)
 

@@ -13,7 +13,7 @@ Split = Literal["train", "test"]
 MAX_LABELS = 100
 
 _SPLIT_WORDS = {"train": ("train",), "test": ("val", "dev", "test", "tst")}
-_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".xlsx")
 _COLA_HEADER = ("source", "label", "mark", "sentence")
 
 

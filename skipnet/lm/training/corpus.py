@@ -79,7 +79,7 @@ class Encoder:
                 f"leaving out {left_out:,} of {len(encoded):,} examples, which are longer than "
                 f"--row-tokens {tokens}"
             )
-        return Packer(fitting, tokens, self.settings.seed, like and like.answers)
+        return Packer(fitting, tokens, self.settings.seed, like.answers if like else None)
 
     def _encoded(self, task: Task, example: Example) -> Encoded:
         raw = not self.settings.chat

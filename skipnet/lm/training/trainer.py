@@ -58,7 +58,7 @@ class Trainer:
         share = hosts.share(self._devices)
 
         def batch(step: int) -> tuple[Packed, np.ndarray]:
-            rows = packer.rows(((first_step + step) * places.size + places[:, share]).flat)
+            rows = packer.rows((first_step + step) * places.size + places[:, share].ravel())
             groups = jax.tree.map(lambda x: x.reshape(-1, self.mesh.size, x.shape[-1]), rows)
             rng = np.random.default_rng([self.settings.seed, first_step + step])
             return groups, rng.integers(2**31, size=places.shape, dtype=np.int32)[:, share]
