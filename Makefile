@@ -25,6 +25,7 @@ lint: .venv/installed-test
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.interfaces
+	$(BIN)/python -m benchmarks.growth
 
 bench-ranking: .venv/installed-bench
 	$(BIN)/python -m benchmarks.scoring
@@ -43,7 +44,6 @@ bench-tuning: .venv/installed-bench
 bench-lm: .venv/installed-bench
 	$(BIN)/python -m benchmarks.lm.skipping
 	$(BIN)/python -m benchmarks.lm.decoding
-	$(BIN)/python -m benchmarks.lm.first_token
 	$(BIN)/python -m benchmarks.lm.quality
 
 bench-vision: .venv/installed-bench

@@ -1,6 +1,5 @@
 """From opening the 21,918-node graph's file to its scores, beside the winner's architecture."""
 
-import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -12,24 +11,12 @@ from tpu_perf.api import Ensemble
 
 def main(folder):
     trained, cache = folder / "run", folder / "cache"
-    os.environ["RUNKIT_CACHE"] = str(cache)  # Python calls find what the commands compiled.
     flags = "--collection", "layout:xla:default", "--data", TPUGRAPHS / "official", "--steps", 100
     run("tpu_perf.train", *flags, "--out", trained, cache=cache)
 
-    warm = {}
-    for path in (SMALL_GRAPH, LARGE_GRAPH):
-        commands = [run("tpu_perf.predict", "--run", trained, path, cache=cache) for _ in range(2)]
-        model = Ensemble.load(trained)
-        first, *later = (timed(model.predict, path) for _ in range(10))
-        warm[path] = statistics.median(later)
-        show(
-            "ours",
-            file=path.name,
-            command_cold=commands[0].seconds,
-            command_warm=commands[1].seconds,
-            python_first_call=first,
-            python_later_calls=warm[path],
-        )
+    model = Ensemble.load(trained)
+    ours = statistics.median([timed(model.predict, LARGE_GRAPH) for _ in range(10)][1:])
+    show("ours", seconds=ours)
 
     # The architecture's softmax runs over 128 configs. Fewer fit the cache, but change the scores.
     baseline = winner.Winner([winner.load(LARGE_GRAPH)])
@@ -43,7 +30,7 @@ def main(folder):
             batch=batch,
             bfloat16=bfloat16,
             seconds=seconds,
-            ratio=seconds / warm[LARGE_GRAPH],
+            ratio=seconds / ours,
         )
 
 

@@ -11,6 +11,7 @@ import sys
 import openpyxl
 import pytest
 
+from runkit.devices import keep_compiled_programs
 from runkit.loop import Position
 from tests.helpers import ROOT
 from tests.skipnet.essays.small import write_essays
@@ -26,7 +27,8 @@ SERIES = {
 SHORTER = {
     "tpu_perf.collect": "--programs tiles --configs 3 --rounds 2 --only "
     "matmul attention gravity histogram covariance",
-    "--folds": "--folds 2 --context-rounds 0",
+    "tpu_perf.train": "--context-rounds 0 --configs-per-graph 32",
+    "--folds": "--folds 2",
     "lm report": "--batch-sizes 16 --examples 8",
     "reviews.csv": "--stages finetune",
 }
@@ -76,9 +78,17 @@ def essays(here, fixture):
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
-@pytest.mark.parametrize("prepare", [tpu_perf, lm, vision, essays])
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        # Each runs beside its system's notebook, which compiles the same programs.
+        pytest.param(prepare, marks=pytest.mark.xdist_group(prepare.__name__))
+        for prepare in (tpu_perf, lm, vision, essays)
+    ],
+)
 def test_the_examples_run(prepare, request, tmp_path, monkeypatch):
     prepare(tmp_path, request.getfixturevalue)
+    keep_compiled_programs()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TPUGRAPHS_URL", MIRROR)

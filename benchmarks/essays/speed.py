@@ -8,16 +8,13 @@ scores and flags; transformers only from padded tokens to pooled vectors.
 import json
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import run, show, timed
+from benchmarks.common import show, timed
 from benchmarks.essays.inputs import fold_0
 from skipnet.essays.api import ScoredColumns, Scorer
-from skipnet.essays.data.writing import write_csv
 from skipnet.essays.model.wording import Wording
 from skipnet.essays.report.measuring import measure
 
@@ -54,23 +51,8 @@ def beside_float32(path, essays):
         show("quality", **scorer.setting, qwk=report["qwk"], seconds=time.perf_counter() - began)
 
 
-def interfaces(path, essays):
-    with tempfile.TemporaryDirectory() as folder:
-        data, out = Path(folder, "essays.csv"), Path(folder, "scored.csv")
-        for name, count in [("cold", 1), ("warm", 1), ("warm", 300)]:
-            part = essays.take(np.linspace(0, len(essays) - 1, count, dtype=int))
-            write_csv(data, [("prompt", "essay"), *zip(part.prompts, part.texts, strict=True)])
-            words = "essays", "score", "--run", path, data, "--out", out
-            seconds = run("skipnet", *words, cache=folder).seconds
-            show(f"command, {name}", essays=count, seconds=seconds)
-    scorer = Scorer.load(path)
-    calls = [timed(scorer.score, [essays.texts[0]], essays.prompts[0]) for _ in range(5)]
-    show("python, one essay", first_seconds=calls[0], later_seconds=min(calls))
-
-
 if __name__ == "__main__":
     path, python = sys.argv[1], (sys.argv[2:] or [sys.executable])[0]
     _, essays, test = fold_0()
     beside_transformers(Scorer.load(path), essays.take(test), python)
     beside_float32(path, essays.take(test))
-    interfaces(path, essays.take(test))

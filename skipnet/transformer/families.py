@@ -1,6 +1,7 @@
 """GPT-2, OPT, Falcon, Llama and DistilBERT: each one's config.json and tensors, in our terms."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -43,20 +44,27 @@ def read_family(config: ConfigFile, causal: bool) -> Family:
     return family
 
 
-def _gpt2(config: ConfigFile) -> Family:
-    width, heads = config.size("n_embd"), config.size("n_head")
-    config.expect("add_cross_attention", False)
-    unscaled = not config.flag("scale_attn_weights", True)
-    by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
-    architecture = Architecture(
+def _sized(config: ConfigFile, width: int, heads: int) -> Callable[..., Architecture]:
+    """Unless the family says otherwise, the heads divide the width, and each has its own key."""
+    return partial(
+        Architecture,
         vocabulary=config.size("vocab_size"),
-        window=config.size("n_positions"),
-        layers=config.size("n_layer"),
         width=width,
         embedding_width=width,
         heads=heads,
         kv_heads=heads,
         head_width=width // heads,
+    )
+
+
+def _gpt2(config: ConfigFile) -> Family:
+    width, heads = config.size("n_embd"), config.size("n_head")
+    config.expect("add_cross_attention", False)
+    unscaled = not config.flag("scale_attn_weights", True)
+    by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
+    architecture = _sized(config, width, heads)(
+        window=config.size("n_positions"),
+        layers=config.size("n_layer"),
         mlp_width=config.size("n_inner", 4 * width),
         activation=config.get("activation_function", _Activation, "gelu_new"),
         positions="learned",
@@ -95,15 +103,10 @@ def _gpt2(config: ConfigFile) -> Family:
 def _opt(config: ConfigFile) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     pre_norm, bias = config.flag("do_layer_norm_before", True), config.flag("enable_bias", True)
-    architecture = Architecture(
-        vocabulary=config.size("vocab_size"),
+    architecture = _sized(config, width, heads)(
         window=config.size("max_position_embeddings"),
         layers=config.size("num_hidden_layers"),
-        width=width,
         embedding_width=config.size("word_embed_proj_dim", width),
-        heads=heads,
-        kv_heads=heads,
-        head_width=width // heads,
         mlp_width=config.size("ffn_dim"),
         activation=config.get("activation_function", _Activation, "relu"),
         positions="learned",
@@ -149,15 +152,10 @@ def _falcon(config: ConfigFile) -> Family:
         config.expect("parallel_attn", True)
     parallel = config.flag("parallel_attn", True)
     rotary = read_rotary(config, width // heads, window)
-    architecture = Architecture(
-        vocabulary=config.size("vocab_size"),
+    architecture = _sized(config, width, heads)(
         window=window,
         layers=config.size("num_hidden_layers"),
-        width=width,
-        embedding_width=width,
-        heads=heads,
         kv_heads=kv_heads,
-        head_width=width // heads,
         mlp_width=config.size("ffn_hidden_size", 4 * width),
         activation=config.get("activation", _Activation, "gelu"),
         positions="alibi" if config.flag("alibi", False) else rotary,
@@ -187,13 +185,9 @@ def _llama(config: ConfigFile) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     head_width = config.size("head_dim", width // heads)
     window = config.size("max_position_embeddings", 2048)
-    architecture = Architecture(
-        vocabulary=config.size("vocab_size"),
+    architecture = _sized(config, width, heads)(
         window=window,
         layers=config.size("num_hidden_layers"),
-        width=width,
-        embedding_width=width,
-        heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
         head_width=head_width,
         mlp_width=config.size("intermediate_size"),
@@ -229,15 +223,9 @@ def _distilbert(config: ConfigFile) -> Family:
     # Sinusoids are stored as a table, and the other settings concern heads that we do not load.
     for key in ("sinusoidal_pos_embds", "tie_weights_", "tie_word_embeddings", "finetuning_task"):
         config.get(key, object, None)
-    architecture = Architecture(
-        vocabulary=config.size("vocab_size"),
+    architecture = _sized(config, width, heads)(
         window=config.size("max_position_embeddings"),
         layers=config.size("n_layers"),
-        width=width,
-        embedding_width=width,
-        heads=heads,
-        kv_heads=heads,
-        head_width=width // heads,
         mlp_width=config.size("hidden_dim"),
         activation=config.get("activation", _Activation, "gelu"),
         positions="learned",

@@ -24,7 +24,7 @@ from skipnet.essays.training import fitting
 from tests.helpers import ROOT, command
 from tests.skipnet.essays.small import essay, write_essays
 
-pytestmark = pytest.mark.xdist_group("essay_run")
+pytestmark = pytest.mark.xdist_group("essays")
 
 
 def rows_of(path):
