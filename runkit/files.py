@@ -1,5 +1,6 @@
 """Where caches live, and how to write a file that is either whole or absent."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -35,7 +36,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_failure(path: Path, error: Exception) -> UserError:
-    cause = getattr(error, "strerror", None) or str(error).partition(" [source locations")[0]
+    # Native libraries bury the system's own words in a long account of their work.
+    known = (os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    cause = next((words for words in known if words in str(error)), error)
     return UserError(
         f"{path}: cannot be written ({cause}); check the disk's space and permissions, and run "
         "the same command again"

@@ -76,4 +76,6 @@ def load_recipe(kind: type[T], path: str | Path) -> T:
         values = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path}: not a TOML file: {error}") from None
+    if not values:
+        raise UserError(f"{path}: holds no settings; fill it in, or leave out --config")
     return parse(kind, values, path)

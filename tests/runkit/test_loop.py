@@ -91,7 +91,7 @@ def test_a_checkpoint_that_cannot_be_written_is_named_and_the_last_one_stays(tmp
         checkpoints.save(1, {"x": np.zeros(10**5)}, {"step": 1})
     resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
     try:
-        with pytest.raises(UserError, match="cannot be written"), Checkpoints(tmp_path) as failing:
+        with pytest.raises(UserError, match="File too large"), Checkpoints(tmp_path) as failing:
             failing.save(2, {"x": np.random.default_rng(0).random(10**5)}, {"step": 2})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -15,7 +15,7 @@ import tensorflow_datasets as tfds
 from filelock import FileLock
 from safetensors import numpy as safetensors
 
-from runkit.files import cache_root
+from runkit.files import cache_root, write_failure
 from tpu_perf.data.archive import open_archive
 from tpu_perf.data.builder import Block, GraphEntry, Tpugraphs, graph_from_arrays
 from tpu_perf.data.graph import Graph
@@ -63,7 +63,10 @@ def prepare(collection: str, split: str, files: Sequence[Path]) -> tuple[list[Pr
             # TFDS builds beside the final folder and renames; a killed build stays behind.
             shutil.rmtree(builder.data_path.parent, ignore_errors=True)
             offline = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=offline)
+            try:
+                builder.download_and_prepare(download_config=offline)
+            except RuntimeError as error:  # ArrayRecord's failures to write.
+                raise write_failure(folder, error) from error
     records = builder.as_data_source(split=split)
     entries = [GraphEntry(*entry) for entry in builder.info.metadata["graphs"]]
     return [PreparedGraph(collection, entry, records) for entry in entries], identity
