@@ -91,7 +91,7 @@ def row_of(where: str, record: Any, columns: Sequence[str]) -> Row:
 
 
 def plain_label(value: object) -> str:
-    """One spelling for a cell that names something: a spreadsheet may have saved 3 as 3.0 or 3E+00."""
+    """One spelling for a cell that names something. A spreadsheet may save 3 as 3.0 or 3E+00."""
     plain = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold().removesuffix(".")
     if re.fullmatch(r"-?\d(\.\d+)?e[+-]\d\d", plain):
         return f"{float(plain):.15g}"

@@ -36,6 +36,8 @@ class Model:
 
     def dequantised(self) -> "Model":
         """In float32, with the weights as they were rounded."""
+        if self.quantisation is None:
+            return self
         return Model(jax.device_get(rounded_network(self.network, self.quantisation)), self.card)
 
     def whole_batches(self, images: Images) -> Iterator[Batch]:

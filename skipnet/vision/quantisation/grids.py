@@ -58,11 +58,13 @@ class Quantisation(NamedTuple):
             self.activations[node.source].scale * self.weights[node.name].scale, 0, -(2**30), 2**30
         )
 
-    def rounded(self, node: Node, weight: Array, bias: Array) -> tuple[Array, Array]:
+    def corrected(self, node: Node, bias: Any, rounding: Any) -> Any:
         """The bias takes up the mean effect of the weight's rounding."""
+        return bias - self.means[node.name] @ rounding.sum((0, 1))
+
+    def rounded(self, node: Node, weight: Array, bias: Array) -> tuple[Array, Array]:
         nearest = self.weights[node.name].nearest(weight)
-        corrected = bias - self.means[node.name] @ (nearest - weight).sum((0, 1))
-        return nearest, self.bias_grid(node).nearest(corrected)
+        return nearest, self.bias_grid(node).nearest(self.corrected(node, bias, nearest - weight))
 
 
 def simulated(network: ResNet, quantisation: Quantisation | None) -> tuple[ResNet, Edit]:
@@ -79,5 +81,5 @@ def simulated(network: ResNet, quantisation: Quantisation | None) -> tuple[ResNe
 
 
 @jax.jit
-def rounded_network(network: ResNet, quantisation: Quantisation | None) -> ResNet:
+def rounded_network(network: ResNet, quantisation: Quantisation) -> ResNet:
     return simulated(network, quantisation)[0]

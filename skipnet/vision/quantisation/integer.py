@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int8, Int32
 
 from skipnet.vision.graph import IMAGE, Graph, Node, convolutions, walk
-from skipnet.vision.quantisation.grids import Grid, Quantisation, rounded_network
+from skipnet.vision.quantisation.grids import Grid, Quantisation
 from skipnet.vision.resnet import Maps, ResNet, convolve, max_pool
 
 SHIFT = 128
@@ -24,13 +24,16 @@ class IntegerConv(NamedTuple):
 
 
 def integer_convs(network: ResNet, quantisation: Quantisation) -> dict[str, IntegerConv]:
-    rounded, convs = jax.device_get(rounded_network(network, quantisation).arrays), {}
+    """In NumPy, since every pruned shape would compile a program for one use."""
+    arrays, convs = jax.device_get(network.arrays), {}
     for node in convolutions(network.graph):
-        (weight, bias), accumulator = rounded[node.name], quantisation.bias_grid(node)
+        (weight, bias), grid = arrays[node.name], quantisation.weights[node.name]
+        integers, accumulator = grid.integers(weight), quantisation.bias_grid(node)
+        bias = accumulator.integers(
+            quantisation.corrected(node, bias, grid.values(integers) - weight)
+        )
         convs[node.name] = IntegerConv(
-            quantisation.weights[node.name].integers(weight).astype(np.int8),
-            accumulator.integers(bias).astype(np.int32),
-            accumulator.scale,
+            integers.astype(np.int8), bias.astype(np.int32), accumulator.scale
         )
     return convs
 
