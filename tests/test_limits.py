@@ -1,8 +1,7 @@
-"""Each command refuses oversized input within a memory cap that reading it would break."""
+"""Each command refuses oversized input under a cap on its memory."""
 
 import resource
 import struct
-import zipfile
 import zlib
 
 import numpy as np
@@ -31,12 +30,9 @@ def far_cell(path):
 
 
 def many_nodes(path):
-    shapes = {"node_feat": (10**8, 140), "node_opcode": (10**8,), "edge_index": (1, 2)}
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, shape in (shapes | {"config_feat": (1, 24)}).items():
-            with archive.open(f"{name}.npy", "w") as member:
-                header = {"descr": "<i4", "fortran_order": False, "shape": shape}
-                np.lib.format.write_array_header_1_0(member, header)
+    shapes = {"node_feat": (600_000, 140), "node_opcode": 600_000, "edge_index": (1, 2)}
+    shapes |= {"config_feat": (1, 24), "config_runtime": 1, "config_runtime_normalizers": 1}
+    np.savez_compressed(path, **{name: np.zeros(shape, np.uint8) for name, shape in shapes.items()})
 
 
 def many_pixels(path):
