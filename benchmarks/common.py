@@ -22,20 +22,28 @@ class Finished(NamedTuple):
     peak_gigabytes: float
 
 
-def start(module, *arguments, cache, python=sys.executable):
-    command = [python, "-m", module, *map(str, arguments), "--json"]
+# A process's peak memory starts at its parent's, so a small parent does the measuring.
+_MEASURING = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def start(module, *arguments, cache, python=sys.executable, parent=()):
+    command = [*parent, python, "-m", module, *map(str, arguments), "--json"]
     environment = os.environ | {"RUNKIT_CACHE": str(cache)}
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 
 
-def run(module, *arguments, cache, python=sys.executable):
-    began = time.perf_counter()
-    process = start(module, *arguments, cache=cache, python=python)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
+def run(module, *arguments, **options):
+    process = start(module, *arguments, **options, parent=(sys.executable, "-c", _MEASURING))
+    lines = process.communicate()[0].splitlines()
+    if process.returncode:
         raise SystemExit(f"{module} failed")
-    return Finished(json.loads(output), time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9)
+    seconds, kibibytes = map(float, lines[-1].split())
+    return Finished(json.loads(lines[-2]), seconds, kibibytes * 1024 / 1e9)
 
 
 def timed(function, *arguments):

@@ -21,6 +21,7 @@ HEADER = (
     "| peer | its process | its later call |"
 )
 SCALES = 1, 10
+REPEATED_UNDER_SECONDS = 7
 
 
 def from_python(imports, load, call, cache, python=sys.executable):
@@ -40,7 +41,10 @@ def measured(job, name, peer_python):
     with tempfile.TemporaryDirectory() as cache:
         if "command" in job:
             cold, warm = (from_the_shell(job["command"], cache) for _ in range(2))
-            figures = {"cold": cold.seconds, "warm": warm.seconds, "peak": warm.peak_gigabytes}
+            quick = warm.seconds < REPEATED_UNDER_SECONDS
+            again = from_the_shell(job["command"], cache) if quick else warm
+            seconds = min(warm.seconds, again.seconds)
+            figures = {"cold": cold.seconds, "warm": seconds, "peak": warm.peak_gigabytes}
         if "keep" in job:
             shutil.rmtree(job["keep"], ignore_errors=True)
             Path("out").rename(job["keep"])

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 
-REPEATED_UNDER_SECONDS = 20
+REPEATED_UNDER_SECONDS = 15
 
 imports, load, call = sys.argv[1:4]
 names = {}

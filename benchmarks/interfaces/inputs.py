@@ -25,7 +25,7 @@ def write_inputs(folder, n, peer_python):
         (folder / name).mkdir(parents=True)
     write_demo_collection(folder / "demo", seed=2, graphs=(4 * n, 2 * n, 2 * n))
     for collection in COLLECTIONS:
-        (folder / f"recipes/{slug(collection)}.toml").write_text(f"loop.steps = {20 * n}")
+        (folder / f"recipes/{slug(collection)}.toml").write_text(f"loop.steps = {10 * n}")
     shutil.copy(SMALL_GRAPH if n == 1 else LARGE_GRAPH, folder / "graph.npz")
     proto = "op_tuning_data.pb" if n == 1 else "module_tuning_data_layout.pb"
     shutil.copy(TPUGRAPHS / "pb" / proto, folder / "graph.pb")
@@ -35,7 +35,7 @@ def write_inputs(folder, n, peer_python):
     shutil.copy(model_folder(SMALL) / "tokenizer.json", folder)
     converting = "benchmarks.lm.llama_cpp_peer", model_folder(SMALL), folder / "lm.gguf"
     subprocess.run([peer_python, "-m", *converting], check=True)
-    for name, count in (("train.tsv", 40), ("dev.tsv", 24)):
+    for name, count in (("train.tsv", 20), ("dev.tsv", 24)):
         header, *rows = (TEXTS / "glue/SST-2" / name).read_text().splitlines(keepends=True)
         (folder / "sst2" / name).write_text("".join([header, *spaced(rows, count * n)]))
 
