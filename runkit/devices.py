@@ -41,6 +41,10 @@ def joined(tree: Any, mesh: Mesh, spec: PartitionSpec | None = None) -> Any:
 
 def keep_compiled_programs() -> None:
     """Cache every compiled program on disk, unless the user has set up JAX's cache already."""
+    # Only the leader would have one, and on CPUs a program that it loaded can deadlock with the
+    # same program as the other hosts compiled it.
+    if jax.distributed.is_initialized():
+        return
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

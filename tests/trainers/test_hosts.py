@@ -12,8 +12,9 @@ def losses(run):
 
 def test_two_hosts_of_two_devices_give_the_run_of_one_device(trainer, undisturbed, tmp_path):
     outs = [tmp_path / "leader", tmp_path / "follower"]
+    environment = {"JAX_NUM_CPU_DEVICES": "2", "RUNKIT_CACHE": str(tmp_path)}
     hosts = [
-        trainer.start(out, *flags, "--json", JAX_NUM_CPU_DEVICES="2")
+        trainer.start(out, *flags, "--json", **environment)
         for out, flags in zip(outs, joining(2), strict=True)
     ]
     for done in map(finished, hosts):
@@ -21,6 +22,7 @@ def test_two_hosts_of_two_devices_give_the_run_of_one_device(trainer, undisturbe
         assert "on 4 cpu" in done.stderr
         assert json.loads(done.stdout)["run"]
     assert not outs[1].exists()
+    assert not (tmp_path / "compiled").exists()
     assert len(list(outs[0].glob("checkpoints/*"))) == len(list(undisturbed.glob("checkpoints/*")))
     np.testing.assert_allclose(losses(outs[0]), losses(undisturbed), rtol=1e-3)
     np.testing.assert_allclose(trainer.weights(outs[0]), trainer.weights(undisturbed), atol=3e-3)
