@@ -1,18 +1,21 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
+# Colab's Python, for `make notebooks`.
+COLAB_PYTHON ?= python3.13
 BIN := .venv/bin
 DEMO := runs/demo
 REAL_DATA ?= ../shared/data
 
-.PHONY: demo test lint bench bench-ranking bench-tuning bench-lm bench-vision bench-essays
+.PHONY: demo test lint notebooks bench bench-ranking bench-tuning bench-lm bench-vision bench-essays
 
 demo: .venv/installed-all
 	rm -rf $(DEMO)
-	$(BIN)/python -m tpu_perf.simulate --out $(DEMO)/data
-	$(BIN)/python -m tpu_perf.train --config configs/layout_joint.toml --steps 2000 --data $(DEMO)/data --out $(DEMO)/layout
-	$(BIN)/python -m tpu_perf.train --collection tile:xla --steps 500 --data $(DEMO)/data --out $(DEMO)/tile
-	$(BIN)/python -m tpu_perf.evaluate --run $(DEMO)/layout --data $(DEMO)/data --split test
-	$(BIN)/python -m tpu_perf.evaluate --run $(DEMO)/tile --data $(DEMO)/data --split test
-	$(BIN)/python -m tpu_perf.submit --run $(DEMO)/layout $(DEMO)/tile --data $(DEMO)/data --out $(DEMO)/simulated_submission.csv
+	$(BIN)/tpu-perf simulate --out $(DEMO)/data
+	$(BIN)/tpu-perf train --config configs/layout_joint.toml --steps 2000 --data $(DEMO)/data --out $(DEMO)/layout
+	$(BIN)/tpu-perf train --collection tile:xla --steps 500 --data $(DEMO)/data --out $(DEMO)/tile
+	$(BIN)/tpu-perf evaluate --run $(DEMO)/layout --data $(DEMO)/data --split test
+	$(BIN)/tpu-perf evaluate --run $(DEMO)/tile --data $(DEMO)/data --split test
+	$(BIN)/tpu-perf submit --run $(DEMO)/layout $(DEMO)/tile --data $(DEMO)/data --out $(DEMO)/simulated_submission.csv
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
@@ -22,6 +25,9 @@ lint: .venv/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+notebooks: .venv/installed-test
+	COLAB_PYTHON=$(COLAB_PYTHON) $(BIN)/python -m pytest tests/colab/first_run.py
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.interfaces
@@ -36,8 +42,8 @@ bench-ranking: .venv/installed-bench
 
 bench-tuning: .venv/installed-bench
 	$(BIN)/python -m benchmarks.tuning.searching
-	$(BIN)/python -m tpu_perf.collect --out runs/corpus --programs tiles --rounds 8
-	$(BIN)/python -m tpu_perf.collect --out runs/corpus --programs layouts --configs 64
+	$(BIN)/tpu-perf collect --out runs/corpus --programs tiles --rounds 8
+	$(BIN)/tpu-perf collect --out runs/corpus --programs layouts --configs 64
 	$(BIN)/python -m benchmarks.tuning.generalisation runs/corpus
 	$(BIN)/python -m benchmarks.tuning.autotuning runs/corpus
 
@@ -47,18 +53,20 @@ bench-lm: .venv/installed-bench
 	$(BIN)/python -m benchmarks.lm.quality
 
 bench-vision: .venv/installed-bench
-	$(BIN)/python -m skipnet vision compress --prune 0 --data $(REAL_DATA)/imagenet --out runs/bench_int8
+	$(BIN)/skipnet vision compress --prune 0 --data $(REAL_DATA)/imagenet --out runs/bench_int8
 	$(BIN)/python -m benchmarks.vision.peers $(REAL_DATA)/imagenet runs/bench_int8
 
 bench-essays: .venv/installed-bench
-	$(BIN)/python -m skipnet essays train --config configs/essays_asap.toml --data $(REAL_DATA)/asap/training_set_rel3.tsv --out runs/asap
+	$(BIN)/skipnet essays train --config configs/essays_asap.toml --data $(REAL_DATA)/asap/training_set_rel3.tsv --out runs/asap
 	$(BIN)/python -m benchmarks.essays.speed runs/asap
 	$(BIN)/python -m benchmarks.essays.flags runs/asap
 	$(BIN)/python -m benchmarks.essays.unseen 5 0:4 3
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+.venv/created: .python-version
+	@$(PYTHON) -c "" 2>/dev/null || { echo "$(PYTHON) is needed: get it with 'uv python install $(VERSION)' or from python.org, or name it with PYTHON=PATH" >&2; exit 2; }
+	$(PYTHON) -m venv --clear .venv
+	touch $@
 
-.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/installed-%: pyproject.toml constraints.txt .venv/created
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@

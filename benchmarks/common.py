@@ -31,8 +31,8 @@ print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).
 """
 
 
-def start(module, *arguments, cache, python=sys.executable, parent=()):
-    command = [*parent, python, "-m", module, *map(str, arguments), "--json"]
+def start(module, *arguments, cache, parent=()):
+    command = [*parent, sys.executable, "-m", module, *map(str, arguments), "--json"]
     environment = os.environ | {"RUNKIT_CACHE": str(cache)}
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 

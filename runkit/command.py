@@ -4,15 +4,16 @@ import argparse
 import atexit
 import contextlib
 import gc
+import importlib
 import io
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
@@ -61,11 +62,10 @@ class HostOptions(Options):
             hosts.join(*given)
 
 
-O = TypeVar("O", bound=Options)  # noqa: E741
-Result = dict[str, Any]
+type Result = dict[str, Any]
 
 
-def run_command(
+def run_command[O: Options](
     kind: type[O], action: Callable[[O], Result], describe: Callable[[Result], str], words: int = 0
 ) -> None:
     """Parse the flags, act, and print the result. The first `words` arguments name a subcommand."""
@@ -81,6 +81,33 @@ def run_command(
     print(json.dumps(result, allow_nan=False) if options.json else describe(result))
 
 
+def run_subcommand(commands: Mapping[tuple[str, ...], str], module: str) -> None:
+    """Run the command that the first arguments name.
+
+    `commands` gives each one's purpose. `module`, formatted with a command's words, is the module
+    that has its `Flags`, `main` and `describe`.
+    """
+    length = len(next(iter(commands)))
+    if (words := tuple(sys.argv[1 : 1 + length])) in commands:
+        with plain_errors():
+            command = importlib.import_module(module.format(*words))
+        run_command(command.Flags, command.main, command.describe, length)
+    elif {"-h", "--help"} & set(words):
+        print(f"usage: {_program()} COMMAND [--help]\n")
+        print("\n".join(f"  {' '.join(name):18}{purpose}" for name, purpose in commands.items()))
+    else:
+        say(f"error: give one of these commands: {', '.join(map(' '.join, commands))}")
+        sys.exit(2)
+
+
+def _program() -> str:
+    """As the user typed it: a console script has no module."""
+    module = sys.modules["__main__"].__spec__
+    return (
+        f"python -m {module.name.removesuffix('.__main__')}" if module else Path(sys.argv[0]).name
+    )
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """A user's mistake exits 2 with one line."""
@@ -94,15 +121,14 @@ def plain_errors() -> Iterator[None]:
         sys.exit(130)
 
 
-def _parse_flags(kind: type[O], words: int) -> O:
-    module = sys.modules["__main__"].__spec__.name.removesuffix(".__main__")  # type: ignore[union-attr]
+def _parse_flags[O: Options](kind: type[O], words: int) -> O:
     default = _recipe(kind) if issubclass(kind, RecipeOptions) else None
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
             return tyro.cli(
                 kind,
-                prog=" ".join(["python -m", module, *sys.argv[1 : 1 + words]]),
+                prog=" ".join([_program(), *sys.argv[1 : 1 + words]]),
                 args=sys.argv[1 + words :],
                 default=tyro.MISSING_NONPROP if default is None else default,
                 config=(tyro.conf.OmitArgPrefixes,),
@@ -116,7 +142,7 @@ def _parse_flags(kind: type[O], words: int) -> O:
         ) from None
 
 
-def _recipe(kind: type[O]) -> O | None:
+def _recipe[O: Options](kind: type[O]) -> O | None:
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config", nargs="?")
     path = finder.parse_known_args()[0].config

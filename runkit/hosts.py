@@ -9,16 +9,12 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import ParamSpec, TypeVar
 
 import jax
 from jax.experimental import multihost_utils
 
 from runkit.conversation import Conversation
 from runkit.errors import UserError
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 SECONDS_TO_GIVE_UP = 60
 """On a host that has stopped answering."""
@@ -70,13 +66,13 @@ def share(total: int) -> slice:
     return slice(total * index // count(), total * (index + 1) // count())
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every host's value, the leader's first."""
     conversation = _current.get()
     return conversation.turn(value, lambda values: values) if conversation else [value]
 
 
-def on_leader(function: Callable[P, T]) -> Callable[P, T]:
+def on_leader[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """The leader alone calls it, and every host gets the result: plain values and arrays."""
 
     @functools.wraps(function)

@@ -71,15 +71,15 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
     everywhere = across_hosts(mesh)
     train_step = compiled_step(task.loss, task.frozen, settings, everywhere)
     state = jax.tree.map(np.array, initial_state(task.params, settings))
-    position = Position()
+    position, scratch = Position(), run.scratch
     say(f"training {task.title} on {everywhere.size} {mesh.devices.flat[0].device_kind}")
 
-    with deferred_interruption() as interruption, Checkpoints(run.checkpoints) as checkpoints:
+    with deferred_interruption() as interruption, Checkpoints(scratch.checkpoints) as checkpoints:
         if restored := checkpoints.restore(state):
             state, position = restored[0], Position(**restored[1])
             say(f"resuming {run.path} from step {position.step}")
         state = joined(_on(mesh, state), everywhere)
-        log = [record for record in run.read_log() if record["step"] <= position.step]
+        log = [record for record in scratch.read_log() if record["step"] <= position.step]
         losses = _RunningLoss(run)
         saved_at, stopping = position.seconds, False
         origin = time.perf_counter() - position.seconds
@@ -104,8 +104,8 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                 if due > position.validations:
                     position.validations = due
                     mean = losses.take_mean()
-                    log.append(_validate(task, _on(mesh, state.average), position, mean, run))
-                    run.write_log(log)
+                    log.append(_validate(task, _on(mesh, state.average), position, mean, scratch))
+                    scratch.write_log(log)
                     headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
                     bar.set_postfix({"loss": mean} | headline, refresh=False)
                 elif position.seconds - saved_at < CHECKPOINT_SECONDS and not stopping:
@@ -116,6 +116,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
     if stopping:
         raise KeyboardInterrupt
 
+    run.keep_results()
     hosts.on_leader(draw_curves)(log, task.title, run.curves)
     return {
         "steps": position.step,

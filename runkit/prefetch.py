@@ -3,15 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def prefetch(
+def prefetch[T, R](
     function: Callable[[T], R], items: Iterable[T], *, ahead: int, threads: int = 1
-) -> Generator[R, None, None]:
+) -> Generator[R]:
     """`map` in background threads, in order, holding at most `ahead` results beyond the next."""
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[R]] = deque()

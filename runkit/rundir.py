@@ -1,6 +1,8 @@
 """The run directory: what was asked for, the best weights, the metrics log and the result."""
 
+import hashlib
 import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +23,7 @@ FORMAT = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,27 @@ class RunDirectory:
 
     def stage(self, name: str) -> "RunDirectory":
         """For a run that trains more than once."""
-        return RunDirectory(self.path / "stages" / name, {})
+        return RunDirectory(self.path / "stages" / name, self.description)
+
+    @property
+    def scratch(self) -> "RunDirectory":
+        """Holds what the run replaces or deletes as it goes: the run's own folder, unless
+        RUNKIT_SCRATCH names another. On Google Drive, deleted files still use up the quota."""
+        root = os.environ.get("RUNKIT_SCRATCH")
+        if not root or self.path.is_relative_to(root) or self.checkpoints.exists():
+            return self
+        identity = json.dumps([str(self.path.resolve()), self.description], sort_keys=True)
+        return RunDirectory(
+            Path(root, hashlib.sha256(identity.encode()).hexdigest()[:16]), self.description
+        )
+
+    @on_leader
+    def keep_results(self) -> None:
+        """Copy the best weights and the log from `scratch`."""
+        if (scratch := self.scratch) is not self:
+            for file in (scratch._weights, scratch._log):
+                with replacing(self.path / file.name) as partial:
+                    shutil.copyfile(file, partial)
 
     @property
     def checkpoints(self) -> Path:
@@ -112,6 +134,8 @@ class RunDirectory:
     @on_leader
     def finish(self, summary: Record) -> None:
         write_json(self._summary, summary)
+        if (scratch := self.scratch) is not self:
+            shutil.rmtree(scratch.path, ignore_errors=True)
 
     @on_leader
     def summary(self) -> Record | None:

@@ -5,14 +5,13 @@ import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
 
 from runkit.errors import UserError
 from runkit.files import read_text
 
-T = TypeVar("T")
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 _adapter: Callable[[type], TypeAdapter] = functools.cache(TypeAdapter)
@@ -36,7 +35,7 @@ class LoopSettings:
     """How many times to validate and checkpoint, evenly through the run."""
 
 
-def parse(kind: type[T], values: dict[str, Any], source: object = "settings") -> T:
+def parse[T](kind: type[T], values: dict[str, Any], source: object = "settings") -> T:
     """Build `kind` from plain values. An unknown key or a bad value is the user's error."""
     try:
         return _adapter(kind).validate_python(values, extra="forbid")
@@ -53,17 +52,17 @@ def as_plain(settings: Any) -> dict[str, Any]:
     return _adapter(type(settings)).dump_python(settings, mode="json", warnings=False)
 
 
-def checked(settings: T) -> T:
+def checked[T](settings: T) -> T:
     """Enforce the annotated types and ranges, which a dataclass's constructor does not."""
     return parse(type(settings), as_plain(settings))
 
 
-def part_of(settings: Any, kind: type[T]) -> T:
+def part_of[T](settings: Any, kind: type[T]) -> T:
     """The fields that `settings` inherits from `kind`."""
     return kind(**{field.name: getattr(settings, field.name) for field in fields(kind)})  # type: ignore[arg-type]
 
 
-def load_recipe(kind: type[T], path: str | Path) -> T:
+def load_recipe[T](kind: type[T], path: str | Path) -> T:
     """Where there is no such file, configs/NAME.toml is the project's own recipe of that name."""
     path = Path(path).expanduser()
     if not path.exists() and path.parent == Path("configs"):

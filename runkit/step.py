@@ -14,10 +14,10 @@ from jaxtyping import Array, Float, Int
 from runkit.devices import DATA_AXIS, joined
 from runkit.settings import LoopSettings
 
-Params = Any
-Batch = Any
-Scalar = Float[Array, ""]
-Loss = Callable[[Params, Batch], Scalar]
+type Params = Any
+type Batch = Any
+type Scalar = Float[Array, ""]
+type Loss = Callable[[Params, Batch], Scalar]
 
 WARM_UP = 0.02
 MAX_GRADIENT_NORM = 1.0
@@ -38,7 +38,7 @@ class Pace(NamedTuple):
     peak_rate: Any = np.float32(LoopSettings.learning_rate)
 
 
-Step = Callable[[TrainState, Batch, Pace], tuple[TrainState, Scalar]]
+type Step = Callable[[TrainState, Batch, Pace], tuple[TrainState, Scalar]]
 
 
 def initial_state(params: Params, settings: LoopSettings) -> TrainState:

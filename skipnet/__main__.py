@@ -1,12 +1,8 @@
-"""python -m skipnet SYSTEM COMMAND"""
+"""skipnet SYSTEM COMMAND, or python -m skipnet SYSTEM COMMAND"""
 
-import importlib
-import sys
+from runkit.command import run_subcommand
 
-from runkit.command import plain_errors, run_command
-from runkit.console import say
-
-COMMANDS = {
+COMMANDS: dict[tuple[str, ...], str] = {
     ("lm", "generate"): "write text with a model that can skip layers",
     ("lm", "train"): "teach a model a task, and which layers it can skip",
     ("lm", "evaluate"): "score and time a run or a model on a task",
@@ -22,16 +18,7 @@ COMMANDS = {
 
 
 def main() -> None:
-    if (words := tuple(sys.argv[1:3])) in COMMANDS:
-        with plain_errors():
-            module = importlib.import_module("skipnet.{}.commands.{}".format(*words))
-        run_command(module.Flags, module.main, module.describe, len(words))
-    elif {"-h", "--help"} & set(words):
-        print("usage: python -m skipnet SYSTEM COMMAND [--help]\n")
-        print("\n".join(f"  {' '.join(name):18}{purpose}" for name, purpose in COMMANDS.items()))
-    else:
-        say(f"error: give one of these commands: {', '.join(map(' '.join, COMMANDS))}")
-        sys.exit(2)
+    run_subcommand(COMMANDS, "skipnet.{}.commands.{}")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from runkit.files import read_text, within_limit
 from skipnet.delimited import SEPARATORS, header_cells, split
 
 LINES_BEFORE_HEADER = 20
-Needs = Sequence[Sequence[str]]
+type Needs = Sequence[Sequence[str]]
 """For each column that a table must have, the names that it may go by."""
 
 

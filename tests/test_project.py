@@ -3,10 +3,13 @@
 import ast
 import functools
 import importlib
+import runpy
+import subprocess
 import sys
 import tomllib
 from dataclasses import fields, is_dataclass
 from importlib.metadata import packages_distributions
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -16,10 +19,11 @@ from runkit.command import Options
 from skipnet import extras
 from skipnet.__main__ import COMMANDS
 from tests.helpers import ROOT, command
+from tpu_perf import __main__ as tpu_perf_commands
 from tpu_perf.api import TrainSettings, load_recipe
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-TPU_PERF = [f"tpu_perf.{p.stem}" for p in ROOT.glob("tpu_perf/*.py") if "__main__" in p.read_text()]
+TPU_PERF = [f"tpu_perf.{name}" for (name,) in tpu_perf_commands.COMMANDS]
 
 
 @functools.cache
@@ -84,3 +88,27 @@ def test_help_needs_no_jax():
     for line in lines:
         done = command(*line, "--help", PYTHONPROFILEIMPORTTIME="1")
         assert "--json" in done.stdout and "jaxlib" not in done.stderr, line
+
+
+def test_the_console_scripts_have_every_command():
+    modules = {p.stem for p in ROOT.glob("tpu_perf/[!_]*.py") if "__main__" in p.read_text()}
+    assert modules == {name for (name,) in tpu_perf_commands.COMMANDS}
+    for line in ("tpu-perf train", "skipnet essays score"):
+        script, *words = line.split()
+        run = functools.partial(subprocess.run, capture_output=True, text=True)
+        script = Path(sys.executable).with_name(script)
+        assert line in run([script, *words, "--help"]).stdout
+        refused = run([script, "nonsense"])
+        assert refused.returncode == 2 and " ".join(words) in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "status", "expected"),
+    [("v5e-1", 1, "jax[tpu]"), ("", 0, "jax[cuda12]"), ("", 9, "jax")],
+)
+def test_a_notebook_installs_jax_for_its_device(variable, status, expected, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {status}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", variable)
+    assert runpy.run_path(ROOT / "notebooks/runtime.py")["jax_for_this_runtime"]() == expected

@@ -8,7 +8,7 @@ from runkit.text_table import table
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collect(Options):
+class Flags(Options):
     """Measure programs on this machine into a folder for train's --data. It resumes."""
 
     out: Path
@@ -22,7 +22,7 @@ class Collect(Options):
     """Of timing. Half give the runtimes, and half a retest."""
 
 
-def main(options: Collect) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.tuning.collecting import collect, programs_in
 
     programs = programs_in(options.programs, options.only)
@@ -34,4 +34,4 @@ def describe(result: Result) -> str:
 
 
 if __name__ == "__main__":
-    run_command(Collect, main, describe)
+    run_command(Flags, main, describe)

@@ -10,7 +10,7 @@ from tpu_perf.options import DataOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(DataOptions):
+class Flags(DataOptions):
     """Measure a run, or an ensemble of runs, on a labelled split. --json adds each graph."""
 
     run: tuple[Path, ...]
@@ -21,11 +21,15 @@ class Evaluate(DataOptions):
     """A JSON file of the row numbers to score in each graph, as in the TpuGraphs paper."""
 
 
-def main(options: Evaluate) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.jobs.evaluation import evaluate
 
     return evaluate(options.run, options.data, options.split, options.collection, options.rows)
 
 
+def describe(result: Result) -> str:
+    return describe_collections(result)
+
+
 if __name__ == "__main__":
-    run_command(Evaluate, main, describe_collections)
+    run_command(Flags, main, describe)

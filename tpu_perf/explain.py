@@ -13,7 +13,7 @@ TERMS_SHOWN = 15
 
 
 @dataclass(frozen=True, kw_only=True)
-class Explain(Options):
+class Flags(Options):
     """Show which ops and copies make one layout config slower than another, under a run's model."""
 
     file: Positional[Path]
@@ -25,7 +25,7 @@ class Explain(Options):
     """The picture, a PNG. By default it goes in RUN/explanations/."""
 
 
-def main(options: Explain) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.tuning.explanation import explain
 
     out = options.out or options.run / "explanations" / f"{options.file.stem}_{options.row}.png"
@@ -53,4 +53,4 @@ def describe(result: Result) -> str:
 
 
 if __name__ == "__main__":
-    run_command(Explain, main, describe)
+    run_command(Flags, main, describe)

@@ -10,7 +10,7 @@ from tpu_perf.options import DataOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Explore(DataOptions):
+class Flags(DataOptions):
     """Print each collection's size, and plot its opcodes and runtimes."""
 
     collection: tuple[Collection, ...] = COLLECTIONS
@@ -18,11 +18,15 @@ class Explore(DataOptions):
     """The folder for the plots."""
 
 
-def main(options: Explore) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.jobs.exploration import explore
 
     return explore(options.data, options.out, options.collection)
 
 
+def describe(result: Result) -> str:
+    return describe_collections(result)
+
+
 if __name__ == "__main__":
-    run_command(Explore, main, describe_collections)
+    run_command(Flags, main, describe)

@@ -10,7 +10,7 @@ from runkit.text_table import table
 
 
 @dataclass(frozen=True, kw_only=True)
-class Featurize(Options):
+class Flags(Options):
     """Turn a TPUGraphs .pb file, or a serialised HLO module, into TPUGraphs arrays."""
 
     file: Positional[Path]
@@ -18,11 +18,15 @@ class Featurize(Options):
     """FILE.npz. A file of several kernels becomes the folder FILE/."""
 
 
-def main(options: Featurize) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.jobs.featurising import featurize_file
 
     return featurize_file(options.file, options.out)
 
 
+def describe(result: Result) -> str:
+    return table(result["files"])
+
+
 if __name__ == "__main__":
-    run_command(Featurize, main, lambda result: table(result["files"]))
+    run_command(Flags, main, describe)

@@ -10,7 +10,7 @@ from tpu_perf.options import SubmissionOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Kaggle(HostOptions, SubmissionOptions):
+class Flags(HostOptions, SubmissionOptions):
     """Train all five collections and write the submission. The same command resumes it."""
 
     out: Path = Path("runs/kaggle")
@@ -22,7 +22,7 @@ class Kaggle(HostOptions, SubmissionOptions):
     """Training time for all collections together."""
 
 
-def main(options: Kaggle) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.jobs.competition import kaggle
 
     return kaggle(
@@ -40,4 +40,4 @@ def describe(result: Result) -> str:
 
 
 if __name__ == "__main__":
-    run_command(Kaggle, main, describe)
+    run_command(Flags, main, describe)

@@ -13,7 +13,7 @@ ROWS_SHOWN = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(Options):
+class Flags(Options):
     """Score every config of one file; lower is faster. --json gives all the scores."""
 
     file: Positional[Path]
@@ -21,7 +21,7 @@ class Predict(Options):
     """A run directory. Repeat the flag for an ensemble."""
 
 
-def main(options: Predict) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.jobs.scoring import predict
 
     return predict(options.run, options.file)
@@ -37,4 +37,4 @@ def describe(result: Result) -> str:
 
 
 if __name__ == "__main__":
-    run_command(Predict, main, describe)
+    run_command(Flags, main, describe)

@@ -9,17 +9,21 @@ from tpu_perf.options import DataOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepare(DataOptions):
+class Flags(DataOptions):
     """Prepare train and valid splits ahead of training, which otherwise does it itself."""
 
     collection: tuple[Collection, ...]
 
 
-def main(options: Prepare) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.data.dataset import prepare_collections
 
     return prepare_collections(options.collection, options.data)
 
 
+def describe(result: Result) -> str:
+    return describe_collections(result)
+
+
 if __name__ == "__main__":
-    run_command(Prepare, main, describe_collections)
+    run_command(Flags, main, describe)

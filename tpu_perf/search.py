@@ -10,7 +10,7 @@ from tpu_perf.display import marked
 
 
 @dataclass(frozen=True, kw_only=True)
-class Search(Options):
+class Flags(Options):
     """Find the best layout under a run's model, beyond the file's rows. --json gives the config."""
 
     file: Positional[Path]
@@ -19,7 +19,7 @@ class Search(Options):
     """Where the best cannot be proved, stop improving after about this long."""
 
 
-def main(options: Search) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.tuning.search import search
 
     return search(options.run, options.file, options.seconds)
@@ -34,4 +34,4 @@ def describe(result: Result) -> str:
 
 
 if __name__ == "__main__":
-    run_command(Search, main, describe)
+    run_command(Flags, main, describe)

@@ -7,18 +7,22 @@ from runkit.command import Options, Result, run_command
 
 
 @dataclass(frozen=True, kw_only=True)
-class Simulate(Options):
+class Flags(Options):
     """Write the demo collection: made-up programs, timed by a TPU-like cost model."""
 
     out: Path
     seed: int = 0
 
 
-def main(options: Simulate) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.data.simulated.files import write_demo_collection
 
     return {"out": str(write_demo_collection(options.out, seed=options.seed)), "simulated": True}
 
 
+def describe(result: Result) -> str:
+    return f"wrote simulated data to {result['out']}"
+
+
 if __name__ == "__main__":
-    run_command(Simulate, main, lambda result: f"wrote simulated data to {result['out']}")
+    run_command(Flags, main, describe)

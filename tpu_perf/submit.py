@@ -9,7 +9,7 @@ from tpu_perf.options import SubmissionOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Submit(SubmissionOptions):
+class Flags(SubmissionOptions):
     """Write a Kaggle submission. Several runs of one collection are ensembled."""
 
     run: tuple[Path, ...]
@@ -18,7 +18,7 @@ class Submit(SubmissionOptions):
     """Kaggle's sample, whose IDs are checked off. Default: sample_submission.csv in --data."""
 
 
-def main(options: Submit) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.jobs.submission import submit
 
     return submit(
@@ -26,5 +26,9 @@ def main(options: Submit) -> Result:
     )
 
 
+def describe(result: Result) -> str:
+    return describe_submission(result)
+
+
 if __name__ == "__main__":
-    run_command(Submit, main, describe_submission)
+    run_command(Flags, main, describe)

@@ -10,14 +10,14 @@ from tpu_perf.settings import TrainSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(HostOptions, RecipeOptions, DataOptions, TrainSettings):
+class Flags(HostOptions, RecipeOptions, DataOptions, TrainSettings):
     """Train a ranker and report its validation metrics. The same command resumes it."""
 
     out: Path | None = None
     """The run directory. Default: runs/<collection>."""
 
 
-def main(options: Train) -> Result:
+def main(options: Flags) -> Result:
     from tpu_perf.jobs.training import train
 
     settings = {field.name: getattr(options, field.name) for field in fields(TrainSettings)}
@@ -29,4 +29,4 @@ def describe(result: Result) -> str:
 
 
 if __name__ == "__main__":
-    run_command(Train, main, describe)
+    run_command(Flags, main, describe)

@@ -1,6 +1,6 @@
 """transformers in bfloat16 with length-sorted batches. Each line of input is one timing.
 
-It has a process of its own, so that it can use another environment than JAX's.
+It has a process of its own, which keeps its thread pool apart from JAX's.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""python -m benchmarks.essays.speed RUN [PYTHON_WITH_TORCH]
+"""python -m benchmarks.essays.speed RUN
 
 Scoring fold 0's test part, beside transformers over the same windows. The two take turns on
 quarters of it, so that a drift in the machine's speed falls on both. Ours is timed from text to
@@ -21,8 +21,8 @@ from skipnet.essays.report.measuring import measure
 TURNS = 4
 
 
-def beside_transformers(scorer, essays, python):
-    command = [python, "-m", "benchmarks.essays.peer", scorer.reader.folder]
+def beside_transformers(scorer, essays):
+    command = [sys.executable, "-m", "benchmarks.essays.peer", scorer.reader.folder]
     peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def peer_seconds(essays, batch_tokens):
@@ -52,7 +52,7 @@ def beside_float32(path, essays):
 
 
 if __name__ == "__main__":
-    path, python = sys.argv[1], (sys.argv[2:] or [sys.executable])[0]
+    path = sys.argv[1]
     _, essays, test = fold_0()
-    beside_transformers(Scorer.load(path), essays.take(test), python)
+    beside_transformers(Scorer.load(path), essays.take(test))
     beside_float32(path, essays.take(test))

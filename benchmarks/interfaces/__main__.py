@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import sys
 import tempfile
 import tomllib
 from contextlib import chdir
@@ -24,11 +23,9 @@ SCALES = 1, 10
 REPEATED_UNDER_SECONDS = 7
 
 
-def from_python(imports, load, call, cache, python=sys.executable):
+def from_python(imports, load, call, cache):
     shutil.rmtree("out", ignore_errors=True)
-    return run(
-        "benchmarks.interfaces.calls", imports, load, call, cache=cache, python=python
-    ).result
+    return run("benchmarks.interfaces.calls", imports, load, call, cache=cache).result
 
 
 def from_the_shell(command, cache):
@@ -36,7 +33,7 @@ def from_the_shell(command, cache):
     return run(*command.split(), cache=cache)
 
 
-def measured(job, name, peer_python):
+def measured(job, name):
     figures = {}
     with tempfile.TemporaryDirectory() as cache:
         if "command" in job:
@@ -53,7 +50,7 @@ def measured(job, name, peer_python):
         peers = {}
         for peer, function in job.get("peers", {}).items():
             source = f"from benchmarks.interfaces.peers import {function}", f"call = {function}()"
-            peers[peer] = from_python(*source, "call()", cache, peer_python)
+            peers[peer] = from_python(*source, "call()", cache)
     return figures | {"first": ours["first"], "later": ours["later"], "peers": peers}
 
 
@@ -74,19 +71,18 @@ def row(name, size, figures):
     return "| " + " | ".join([name and f"`{name}`", size, *ours, *peers]) + " |"
 
 
-def main(only: str = "", folder: Path | None = None, peer_python: str = sys.executable):
+def main(only: str = "", folder: Path | None = None):
     """
     Args:
         only: Time the jobs whose names match this pattern, and keep the table's other rows.
         folder: Keep the inputs and runs here, for the next time.
-        peer_python: The Python that has torch and llama-cpp-python.
     """
     os.environ["PYTHONPATH"] = str(ROOT)
     page, scratch = ROOT / "docs/speed.md", tempfile.TemporaryDirectory()
     folders = [(folder or Path(scratch.name)).resolve() / str(n) for n in SCALES]
     for n, inputs in zip(SCALES, folders, strict=True):
         if not inputs.exists():
-            write_inputs(inputs, n, peer_python)
+            write_inputs(inputs, n)
     source = Path(__file__).with_name("jobs.toml").read_text().replace("{lm}", LM)
     before, table, after = re.split(r"((?:^\|.*\n)+)", page.read_text(), maxsplit=1, flags=re.M)
     earlier, rows = iter(table.splitlines()[2:]), []
@@ -97,7 +93,7 @@ def main(only: str = "", folder: Path | None = None, peer_python: str = sys.exec
             rows.append(next(earlier, ""))
             if re.search(only, name):
                 with chdir(inputs):
-                    figures = measured(job, name, peer_python)
+                    figures = measured(job, name)
                 show(name, input=size, **figures)
                 rows[-1] = row(name * (inputs == folders[0]), size, figures)
     rule = "|---" * HEADER.count(" |") + "|"

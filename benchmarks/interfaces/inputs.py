@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def spaced(items, count):
     return [items[index] for index in np.linspace(0, len(items) - 1, count, dtype=int)]
 
 
-def write_inputs(folder, n, peer_python):
+def write_inputs(folder, n):
     for name in ("recipes", "sst2"):
         (folder / name).mkdir(parents=True)
     write_demo_collection(folder / "demo", seed=2, graphs=(4 * n, 2 * n, 2 * n))
@@ -34,7 +35,7 @@ def write_inputs(folder, n, peer_python):
     (folder / "prompt.txt").write_text(Tokenizer(model_folder(SMALL)).decode(prompt))
     shutil.copy(model_folder(SMALL) / "tokenizer.json", folder)
     converting = "benchmarks.lm.llama_cpp_peer", model_folder(SMALL), folder / "lm.gguf"
-    subprocess.run([peer_python, "-m", *converting], check=True)
+    subprocess.run([sys.executable, "-m", *converting], check=True)
     for name, count in (("train.tsv", 20), ("dev.tsv", 24)):
         header, *rows = (TEXTS / "glue/SST-2" / name).read_text().splitlines(keepends=True)
         (folder / "sst2" / name).write_text("".join([header, *spaced(rows, count * n)]))

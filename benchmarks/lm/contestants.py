@@ -1,7 +1,7 @@
 """Greedy decoders behind one interface, each in a process of its own.
 
-That keeps their thread pools apart, lets them run on different Pythons, and lets a benchmark
-alternate between them, so that a noisy minute hurts all alike.
+That keeps their thread pools apart, and lets a benchmark alternate between them, so that a noisy
+minute hurts all alike.
 """
 
 import json
@@ -15,8 +15,8 @@ from skipnet.hub import model_folder
 
 
 class Contestant:
-    def __init__(self, kind, model, variant, python=sys.executable):
-        command = [python, "-m", __spec__.name, kind, str(model), variant]
+    def __init__(self, kind, model, variant):
+        command = [sys.executable, "-m", __spec__.name, kind, str(model), variant]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, text=True, **pipes)
 

@@ -1,11 +1,4 @@
-"""Decoding with no skipping, beside transformers and llama.cpp.
-
-python -m benchmarks.lm.decoding [PYTHON ...]: ours runs on each Python given, and the peers on
-this one.
-"""
-
-import subprocess
-import sys
+"""Decoding with no skipping, beside transformers and llama.cpp."""
 
 import numpy as np
 
@@ -18,22 +11,14 @@ NEW_TOKENS = 49
 ROUNDS = 3
 
 
-def jax_version(python):
-    program = "from importlib.metadata import version; print(version('jax'))"
-    return subprocess.check_output([python, "-c", program], text=True).strip()
-
-
-def main(pythons):
+def main():
     for model, cases in CASES.items():
-        entries = {
-            f"skipnet int8, jax {jax_version(python)}": Contestant("skipnet", model, "int8", python)
-            for python in pythons
-        }
+        entries = {"skipnet int8": Contestant("skipnet", model, "int8")}
         entries["llama.cpp Q8_0"] = Contestant("llama_cpp", model, "flash")
         for dtype in ("float32", "bfloat16"):
             entries[f"transformers {dtype}"] = Contestant("transformers", model, dtype)
             if model == SMALL:
-                entries[f"skipnet {dtype}"] = Contestant("skipnet", model, dtype, pythons[0])
+                entries[f"skipnet {dtype}"] = Contestant("skipnet", model, dtype)
         if model == SMALL:
             entries["llama.cpp Q8_0, no flash attention"] = Contestant("llama_cpp", model, "plain")
 
@@ -60,4 +45,4 @@ def main(pythons):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [sys.executable])
+    main()

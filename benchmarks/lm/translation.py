@@ -1,6 +1,6 @@
 """A Multi30k run from prompt to last token, beside its dense weights in transformers and llama.cpp.
 
-python -m benchmarks.lm.translation RUN [PYTHON]: ours runs on PYTHON, and the peers on this one.
+python -m benchmarks.lm.translation RUN
 """
 
 import shutil
@@ -43,7 +43,7 @@ def save_dense(run, folder):
         shutil.copy(base / name, folder)
 
 
-def main(path, python=sys.executable):
+def main(path):
     run = TrainedRun.open(path)
     model = run.model("dense")
     exam = read_exam(model, TEXTS / "multi30k", None, run, SENTENCES)
@@ -55,9 +55,7 @@ def main(path, python=sys.executable):
         save_dense(run, Path(folder))
         ours = {"dense": "dense", "learned 0.5": "0.5"}
         ours |= {"dense float32": "float32", "lossless": "lossless"}
-        entries = {
-            f"skipnet {k}": Contestant("skipnet_run", path, v, python) for k, v in ours.items()
-        }
+        entries = {f"skipnet {k}": Contestant("skipnet_run", path, v) for k, v in ours.items()}
         entries["llama.cpp Q8_0"] = Contestant("llama_cpp", folder, "flash")
         for dtype in ("bfloat16", "float32"):
             entries[f"transformers {dtype}"] = Contestant("transformers", folder, dtype)

@@ -27,7 +27,7 @@ from skipnet.hub import same_model
 from skipnet.settings import Precision
 
 SYSTEM = "skipnet.essays"
-Head = RidgeHead | DenseHead
+type Head = RidgeHead | DenseHead
 
 
 class Score(NamedTuple):

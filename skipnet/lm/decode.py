@@ -12,7 +12,7 @@ from skipnet.lm.sampling import sample
 from skipnet.lm.step import COMPILER_OPTIONS, Cache, step
 from skipnet.transformer.flat import Flat
 
-AnyArray = Any  # NumPy's on the host, JAX's in the loop.
+type AnyArray = Any  # NumPy's on the host, JAX's in the loop.
 
 
 class Rules(NamedTuple):

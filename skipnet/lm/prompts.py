@@ -11,7 +11,7 @@ from jaxtyping import Int
 from runkit.errors import UserError
 from skipnet.transformer.tokenizer import Message, Tokenizer
 
-Text = str | Sequence[Message]
+type Text = str | Sequence[Message]
 MAX_CHARACTERS_PER_TOKEN = 128
 _MARK = "\ufdd1"
 

@@ -15,7 +15,7 @@ from skipnet.transformer.attention import KeysValues, Placement, attend
 from skipnet.transformer.dropout import Dropout, no_dropout
 from skipnet.transformer.linear import Linear
 
-States = Float[Array, "rows tokens width"]
+type States = Float[Array, "rows tokens width"]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),

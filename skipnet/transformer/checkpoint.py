@@ -19,7 +19,7 @@ from skipnet.transformer.families import Family, Stored, read_family
 from skipnet.transformer.linear import Linear
 from skipnet.transformer.sharding import module_shardings, weight_sharding
 
-MakeLinear = Callable[[str, Array, Array | None], Linear]
+type MakeLinear = Callable[[str, Array, Array | None], Linear]
 """From a module's name, weight and bias to the form in which it is kept."""
 
 _BODY_PREFIX = re.compile(r"^(distilbert\.)?((model|transformer)\.)?")

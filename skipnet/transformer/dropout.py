@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-Dropout = Callable[[Array], Array]
+type Dropout = Callable[[Array], Array]
 
 
 def no_dropout(x: Array) -> Array:

@@ -3,16 +3,14 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import jax
-
-T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Flat(Generic[T]):
+class Flat[T]:
     """Flattening a model's modules on every call would take as long as a token does."""
 
     leaves: list[Any]

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat
 from skipnet.transformer.architecture import Rotary
 from skipnet.transformer.config_file import ConfigFile
 
-Turn = tuple[Float[Array, "rows tokens half_head"], Float[Array, "rows tokens half_head"]]
+type Turn = tuple[Float[Array, "rows tokens half_head"], Float[Array, "rows tokens half_head"]]
 _Scaling = Literal["default", "dynamic", "linear", "llama3", "yarn"]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 MODEL_AXIS = "model"
-AnyMesh = Mesh | AbstractMesh
+type AnyMesh = Mesh | AbstractMesh
 
 # The axis to split, of an (outputs, inputs) weight. Each half of a block then needs one sum.
 _SPLIT_AXIS = {"qkv": 0, "out": 1, "up": 0, "down": 1, "embedding": 0, "head": 0}

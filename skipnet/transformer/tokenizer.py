@@ -16,7 +16,7 @@ from tokenizers.decoders import DecodeStream
 from runkit.errors import UserError
 from skipnet.hub import read_json
 
-Message = Mapping[str, str]
+type Message = Mapping[str, str]
 _BREAK = "\ufdd0"  # A Unicode noncharacter, reserved for a program's own use.
 _TEXTS_AT_ONCE = 1024
 

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from skipnet.transformer.linear import FloatLinear, Linear
 from skipnet.transformer.lora import FrozenLinear, LoraLinear, Nf4Linear, merged
 from skipnet.transformer.precision import linear_in
 
-T = TypeVar("T")
-Tuned = dict[str, Any]
+type Tuned = dict[str, Any]
 """Arrays by their place in a tree of modules, such as block.qkv.up."""
 
 
@@ -24,7 +23,7 @@ def arrays_named(pattern: str, modules: Any) -> Tuned:
     return {name: x.astype(jnp.float32) for name, x in named if re.fullmatch(pattern, name)}
 
 
-def holding(modules: T, tuned: Tuned) -> T:
+def holding[T](modules: T, tuned: Tuned) -> T:
     def chosen(path: tuple, leaf: Array) -> Array:
         return jnp.asarray(tuned.get(_name(path), leaf), leaf.dtype)
 

@@ -1,10 +1,9 @@
 """A ResNet's wiring as plain data. Running, pruning, quantising and exporting all walk it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 IMAGE, FEATURES, HEAD = "image", "features", "head"
-T = TypeVar("T")
 
 
 class Node(NamedTuple):
@@ -27,7 +26,7 @@ class Node(NamedTuple):
         return f"{self.name}.branch" if self.residual else self.name
 
 
-Graph = tuple[Node, ...]
+type Graph = tuple[Node, ...]
 
 
 def resnet_graph(stages: Sequence[Sequence[Sequence[int]]], projected: Iterable[str]) -> Graph:
@@ -48,7 +47,7 @@ def resnet_graph(stages: Sequence[Sequence[Sequence[int]]], projected: Iterable[
     return (*nodes, Node(FEATURES, nodes[-1].name, "mean_pool"), Node(HEAD, FEATURES))
 
 
-def walk(graph: Graph, images: T, step: Callable[[Node, T, T | None], T]) -> T:
+def walk[T](graph: Graph, images: T, step: Callable[[Node, T, T | None], T]) -> T:
     """The last node's value, where `step(node, source, residual)` gives each node's."""
     values = {IMAGE: images}
     for index, node in enumerate(graph):

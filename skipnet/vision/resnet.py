@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Num
 
 from skipnet.vision.graph import Graph, Node, convolutions, positions, walk
 
-Maps = Float[Array, "images height width channels"]
-Edit = Callable[[str, Maps], Maps]
+type Maps = Float[Array, "images height width channels"]
+type Edit = Callable[[str, Maps], Maps]
 """Sees each named output, and may change it."""
 POOL_WINDOW = 3
 WIDEST_AS_PRODUCT = 3

@@ -42,7 +42,7 @@ class CompressedRun:
 
     def stage(self, name: str, make: Callable[[RunDirectory], Model], trains: bool) -> Model:
         """What `make` gives, which is called only if an earlier process has not finished it."""
-        stage = self.directory.stage(name)
+        stage = self.directory.scratch.stage(name)
 
         def save() -> None:
             make(stage).save(stage.path / _MODEL)
@@ -58,14 +58,14 @@ class CompressedRun:
     @on_leader
     def noted(self, name: str, measure: Callable[[], Record]) -> Record:
         """A measurement, taken once."""
-        stage = self.directory.stage(name)
+        stage = self.directory.scratch.stage(name)
         if (record := stage.summary()) is None:
             began = time.perf_counter()
             stage.finish(record := measure() | {"seconds": time.perf_counter() - began})
         return record
 
     def seconds(self, name: str) -> float:
-        return (self.directory.stage(name).summary() or {}).get("seconds", 0)
+        return (self.directory.scratch.stage(name).summary() or {}).get("seconds", 0)
 
     def finish(self, dense: Model, model: Model, summary: Record) -> None:
         dense.save(self.directory.path / _DENSE)

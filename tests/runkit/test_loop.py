@@ -71,6 +71,27 @@ def test_an_interrupted_run_ends_like_an_uninterrupted_one(tmp_path):
         assert ours | {"seconds": 0} == theirs | {"seconds": 0}
 
 
+def test_with_a_scratch_folder_a_run_holds_only_results(tmp_path, monkeypatch):
+    def failing(step):
+        if step == 130:
+            raise KeyboardInterrupt
+        return batch(step)
+
+    whole, _ = run_task(tmp_path / "whole")
+    monkeypatch.setenv("RUNKIT_SCRATCH", str(tmp_path / "scratch"))
+    with pytest.raises(KeyboardInterrupt):
+        run_task(tmp_path / "drive", replace(REGRESSION, batch=failing))
+    assert {path.name for path in (tmp_path / "drive").glob("[!.]*")} == {"run.json"}
+    asked = []
+    run, _ = run_task(
+        tmp_path / "drive", replace(REGRESSION, batch=lambda n: asked.append(n) or batch(n))
+    )
+    run.finish({})
+    assert asked[0] == 120 and not run.checkpoints.exists()
+    assert run.best_record()["validation"] == whole.best_record()["validation"]
+    assert len(run.read_log()) == 5 and not any((tmp_path / "scratch").iterdir())
+
+
 def test_preemption_keeps_every_step(tmp_path):
     steps = itertools.count(1)
 

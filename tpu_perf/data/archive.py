@@ -39,7 +39,7 @@ class AtMost(NamedTuple):
     what: str
 
 
-Shape = tuple[int | AtMost, ...]
+type Shape = tuple[int | AtMost, ...]
 
 
 class Archive:

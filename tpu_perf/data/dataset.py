@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from runkit.console import say
+from runkit.errors import UserError
 from tpu_perf.data.folds import held_out_programs, program_of
 from tpu_perf.data.prepared import PreparedGraph, prepare
 from tpu_perf.data.source import find_files
@@ -19,13 +21,16 @@ class Dataset:
 
     @classmethod
     def load(cls, collections: Sequence[str], data: str | Path | None) -> "Dataset":
+        """The train and valid splits. The valid split may be missing."""
         graphs: dict[str, list[PreparedGraph]] = {"train": [], "valid": []}
         fingerprints = []
         for collection in collections:
-            for split, files in zip(graphs, find_files(data, collection, [*graphs]), strict=True):
-                prepared, fingerprint = prepare(collection, split, files)
-                graphs[split] += prepared
-                fingerprints.append(fingerprint)
+            splits = find_files(data, collection, [*graphs], optional=["valid"])
+            for split, files in zip(graphs, splits, strict=True):
+                if files:
+                    prepared, fingerprint = prepare(collection, split, files)
+                    graphs[split] += prepared
+                    fingerprints.append(fingerprint)
         return cls(graphs["train"], graphs["valid"], "-".join(fingerprints))
 
     @property
@@ -33,11 +38,33 @@ class Dataset:
         return any(graph.entry.simulated for graph in self.train + self.valid)
 
     def fold(self, folds: int, fold: int) -> "Dataset":
-        programs = {g: program_of(g.collection, g.entry.name) for g in self.train + self.valid}
-        held_out = held_out_programs(programs.values(), folds, fold)
-        train = [graph for graph, program in programs.items() if program not in held_out]
-        valid = [graph for graph, program in programs.items() if program in held_out]
+        graphs = self.train + self.valid
+        held_out = held_out_programs(map(_program, graphs), folds, fold)
+        train = [graph for graph in graphs if _program(graph) not in held_out]
+        valid = [graph for graph in graphs if _program(graph) in held_out]
         return Dataset(train, valid, self.fingerprint, held_out)
+
+    def with_validation(self) -> "Dataset":
+        """A collection that has no valid split validates on a fifth of its programs."""
+        unvalidated = {g.collection for g in self.train} - {g.collection for g in self.valid}
+        held_out: set[str] = set()
+        for collection in sorted(unvalidated):
+            programs = {_program(g) for g in self.train if g.collection == collection}
+            if len(programs) == 1:
+                raise UserError(
+                    f"{collection} has no valid split, and only one program to train on; add "
+                    "another program, or a valid folder beside train"
+                )
+            own = held_out_programs(programs, min(5, len(programs)), 0)
+            say(f"{collection} has no valid split, so held out of train: {', '.join(own)}")
+            held_out.update(own)
+        moved = [graph for graph in self.train if _program(graph) in held_out]
+        train = [graph for graph in self.train if _program(graph) not in held_out]
+        return Dataset(train, self.valid + moved, self.fingerprint)
+
+
+def _program(graph: PreparedGraph) -> str:
+    return program_of(graph.collection, graph.entry.name)
 
 
 def prepare_collections(

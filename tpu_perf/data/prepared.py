@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
@@ -55,7 +56,8 @@ def fingerprint(files: Sequence[Path]) -> str:
 def prepare(collection: str, split: str, files: Sequence[Path]) -> tuple[list[PreparedGraph], str]:
     """The split's graphs, and the fingerprint of the files that they came from."""
     identity = fingerprint(files)
-    folder = cache_root() / "prepared" / f"{split}-{identity}"
+    root = os.environ.get("TPU_PERF_PREPARED") or cache_root() / "prepared"
+    folder = Path(root) / f"{split}-{identity}"
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"), _quiet_tfds():
         builder = Tpugraphs(collection, split, files, folder)

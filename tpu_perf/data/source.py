@@ -1,6 +1,6 @@
 """A split's files, from the user's folder or from the official archives."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from runkit.errors import UserError
@@ -9,7 +9,11 @@ from tpu_perf.data.download import download
 
 
 def find_files(
-    data: str | Path | None, collection: str, splits: Sequence[str], *, required: bool = True
+    data: str | Path | None,
+    collection: str,
+    splits: Sequence[str],
+    *,
+    optional: Container[str] = (),
 ) -> list[list[Path]]:
     """The files of each split. With no `data`, they are downloaded."""
     if collection not in COLLECTIONS:
@@ -19,6 +23,6 @@ def find_files(
     for split in splits:
         folder = split_folder(root, collection, split)
         found.append(npz_files(folder))
-        if required and not found[-1]:
+        if split not in optional and not found[-1]:
             raise UserError(f"{folder}: no .npz files; this data has no {collection} {split} split")
     return found

@@ -29,12 +29,12 @@ def kaggle(
     plans = {}
     for collection in COLLECTIONS:
         recipe = load_recipe(TrainSettings, Path(recipes) / f"{slug(collection)}.toml")
-        if data is None or all(find_files(data, collection, ["train", "valid"], required=False)):
+        if data is None or find_files(data, collection, ["train"], optional=["train"])[0]:
             plans[collection] = replace(recipe, collection=(collection,))
         else:
-            say(f"not training {collection}: {data} lacks its train or valid split")
+            say(f"not training {collection}: {data} lacks its train split")
     if not plans:
-        raise UserError(f"{data}: has no collection with both a train and a valid split")
+        raise UserError(f"{data}: has no collection with a train split")
 
     runs = {}
     for collection, settings in plans.items():

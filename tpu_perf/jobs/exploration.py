@@ -28,7 +28,7 @@ def explore(
     """Count every split that is present, and draw one figure per collection into `out`."""
     sizes, simulated = {}, False
     for collection in collections:
-        splits = find_files(data, collection, SPLITS, required=False)
+        splits = find_files(data, collection, SPLITS, optional=SPLITS)
         files = [path for split in splits for path in split]
         if not files:
             continue

@@ -22,8 +22,8 @@ from tpu_perf.settings import TrainSettings
 
 SYSTEM = "tpu_perf"
 
-Scores = Float[np.ndarray, " configs"]
-Runs = str | Path | Sequence[str | Path]
+type Scores = Float[np.ndarray, " configs"]
+type Runs = str | Path | Sequence[str | Path]
 
 
 class Scorer:

@@ -42,7 +42,7 @@ def submit(
     for collection in COLLECTIONS:
         members = trained_on(rankers, collection) or (_stand_ins(rankers, collection) * transfer)
         needed = members or data is not None  # Never download a collection only to skip it.
-        files = find_files(data, collection, ["test"], required=False)[0] if needed else []
+        files = find_files(data, collection, ["test"], optional=["test"])[0] if needed else []
         if not members:
             hint = " (--transfer would use another)" * bool(_stand_ins(rankers, collection))
             missing[collection] = "no run for it" + hint

@@ -47,7 +47,7 @@ def train(
         settings = replace(settings, model=start.settings.model)
     dataset = Dataset.load(settings.collection, data)
     if settings.folds is None:
-        return _train_run(settings, dataset, start, path)
+        return _train_run(settings, dataset.with_validation(), start, path)
     if settings.fold is not None:
         return _train_run(settings, dataset.fold(settings.folds, settings.fold), start, path)
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-Sizes = Int[np.ndarray, " arrays"]
+type Sizes = Int[np.ndarray, " arrays"]
 """The length of each array in a block."""
 
 MAX_PLANNED = 4

@@ -6,7 +6,7 @@ from jaxtyping import Float, Int
 from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph
 
-Features = Float[np.ndarray, "rows features"]
+type Features = Float[np.ndarray, "rows features"]
 
 # Roughly one TPU v3 core. The networks learn a factor on the times that these give.
 BYTES_PER_SECOND = 600e9

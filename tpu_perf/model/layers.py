@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from tpu_perf.model.states import DIRECTIONS, Round
 from tpu_perf.settings import ModelSettings
 
-States = Float[Array, "states width"]
+type States = Float[Array, "states width"]
 
 
 def random_param(rng: np.random.Generator, shape: tuple[int, ...], scale: float) -> nnx.Param:

@@ -12,8 +12,8 @@ from tpu_perf.model.layout import LayoutBlock, LayoutEncoder, LayoutNetwork
 from tpu_perf.model.tile import TileBlock, TileEncoder, TileNetwork
 from tpu_perf.settings import ModelSettings
 
-Block = LayoutBlock | TileBlock
-Encoder = LayoutEncoder | TileEncoder
+type Block = LayoutBlock | TileBlock
+type Encoder = LayoutEncoder | TileEncoder
 
 
 def trainable(network_params: Any) -> dict[str, Any]:

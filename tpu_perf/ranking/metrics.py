@@ -8,8 +8,8 @@ from scipy import stats
 
 from tpu_perf.data.graph import Kind
 
-Values = Float[np.ndarray, " configs"]
-Metrics = dict[str, float | None]
+type Values = Float[np.ndarray, " configs"]
+type Metrics = dict[str, float | None]
 
 
 def kendall_tau(scores: Values, runtimes: Values) -> float | None:

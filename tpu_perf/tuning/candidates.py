@@ -10,7 +10,7 @@ from tpu_perf.data import schema
 from tpu_perf.data.graph import LayoutOptions
 
 OPTIONS_PER_OP = 10
-Choices = Int[np.ndarray, "configs ops"]
+type Choices = Int[np.ndarray, "configs ops"]
 """Option 0 leaves an op to the compiler."""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-Factor = tuple[tuple[int, ...], np.ndarray]
+type Factor = tuple[tuple[int, ...], np.ndarray]
 """Variables in ascending order, and a table with an axis for each."""
 
 LARGEST_TABLE = 1 << 17

@@ -23,7 +23,7 @@ from tpu_perf.tuning.sites import SCOPE, constrained
 
 MAX_TILE_CANDIDATES = 100_000
 MAX_SITES = 2000
-Tiles = Mapping[str, Sequence[int]]
+type Tiles = Mapping[str, Sequence[int]]
 
 
 class LayoutSpace:
@@ -161,7 +161,7 @@ class TileSpace:
         return np.column_stack([x[c] for x, c in zip(self._tiles.values(), choices.T, strict=True)])
 
 
-Space = LayoutSpace | TileSpace
+type Space = LayoutSpace | TileSpace
 
 
 def space_of(

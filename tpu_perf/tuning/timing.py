@@ -17,7 +17,7 @@ HOPELESS = 3
 """After two rounds, a candidate this many times slower than the best is not timed again."""
 TURN_SECONDS, MOST_CALLS = 0.004, 50
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 
 
 class Rejected(Exception):

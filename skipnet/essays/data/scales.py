@@ -16,7 +16,7 @@ FEWEST_ESSAYS = 5
 _RESOLUTION = 10**4
 _RANGE = re.compile(r"(?:(.+)=)?{0}:{0}(?::{0})?".format(r"(-?\d+(?:\.\d+)?)"))
 
-Ranges = dict[str | None, tuple[float, float, float | None]]
+type Ranges = dict[str | None, tuple[float, float, float | None]]
 """Lowest score, highest and step, by prompt. None stands for every other prompt."""
 
 

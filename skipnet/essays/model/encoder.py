@@ -26,7 +26,7 @@ from skipnet.transformer.linear import FloatLinear, Linear
 from skipnet.transformer.precision import linear_in
 from skipnet.transformer.tuning import Tuned, holding, trained_weight
 
-Route = tuple[int, ...]
+type Route = tuple[int, ...]
 """The layers that run."""
 Pooling = Literal["mean", "first"]
 

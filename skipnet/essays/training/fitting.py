@@ -66,14 +66,14 @@ class Fitting:
             "prompts": prompts,
             "scales": self.scales,
             "baselines": fit_baselines(self.essays.take(self.split.train), lengths, self.scales),
-            "tuning": self.run.stage("tuning").summary(),
+            "tuning": self.run.scratch.stage("tuning").summary(),
             "share_read": self._plan["share"],
             "candidates": candidates,
             "chosen": fastest_with_no_loss(candidates, settings.tolerance),
         }
         self.run.save_best(arrays, record | found)
-        self.run.stage("tuning").drop_training_state()
-        for path in self.run.path.glob("stages/vectors_*"):
+        self.run.scratch.stage("tuning").drop_training_state()
+        for path in self.run.scratch.path.glob("stages/vectors_*"):
             shutil.rmtree(path)
 
     @cached_property
@@ -83,13 +83,13 @@ class Fitting:
     @cached_property
     @on_leader
     def _plan(self) -> Record:
-        if (stage := self.run.stage("plan")).summary() is None:
+        if (stage := self.run.scratch.stage("plan")).summary() is None:
             stage.finish(budget.plan(self.reader, self._wording, self.split))
         return stage.summary() or {}
 
     @cached_property
     def _tuned(self) -> Tuned:
-        settings, stage = self.reader.settings, self.run.stage("tuning")
+        settings, stage = self.reader.settings, self.run.scratch.stage("tuning")
         if settings.tuning == "frozen" and settings.method != "paper":
             return {}
         if stage.summary() is None:
@@ -117,7 +117,10 @@ class Fitting:
         rows = budget.sample(
             self.essays, getattr(self.split, part), self.scales, share, settings.seed
         )
-        stage, wording = self.run.stage(f"vectors_{part}_{precision}"), self._wording.take(rows)
+        stage, wording = (
+            self.run.scratch.stage(f"vectors_{part}_{precision}"),
+            self._wording.take(rows),
+        )
 
         @on_leader
         def read() -> None:

@@ -11,7 +11,7 @@ from sacrebleu.metrics import BLEU
 
 from skipnet.lm.tasks.task import Task
 
-Counts = Int[np.ndarray, "examples counts"]
+type Counts = Int[np.ndarray, "examples counts"]
 
 
 def counts_of(task: Task, predictions: Sequence[str], answers: Sequence[str]) -> Counts:

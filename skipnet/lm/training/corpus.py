@@ -16,7 +16,7 @@ from skipnet.lm.training.packing import Encoded, Packer, row_length
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.transformer.tokenizer import Tokenizer
 
-Examples = list[tuple[Task, list[Example]]]
+type Examples = list[tuple[Task, list[Example]]]
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from skipnet.transformer.policies import layers_in
 from skipnet.transformer.sharding import model_mesh
 from skipnet.transformer.tokenizer import Tokenizer
 
-Paths = str | Path | Sequence[str | Path]
+type Paths = str | Path | Sequence[str | Path]
 
 
 def load_recipe(path: str | Path) -> dict[str, Any]:

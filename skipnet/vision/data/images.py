@@ -14,7 +14,7 @@ from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.data.labels import outputs_for
 from skipnet.vision.data.pictures import Source, centred
 
-Batch = UInt8[np.ndarray, "images size size 3"]
+type Batch = UInt8[np.ndarray, "images size size 3"]
 THREADS = min(32, os.cpu_count() or 1)
 
 

@@ -12,8 +12,8 @@ from PIL import Image, ImageOps
 from runkit.errors import UserError
 from skipnet.vision.card import Preprocessing
 
-Pixels = UInt8[np.ndarray, "height width 3"]
-Source = Path | Image.Image | np.ndarray | Callable[[], np.ndarray]
+type Pixels = UInt8[np.ndarray, "height width 3"]
+type Source = Path | Image.Image | np.ndarray | Callable[[], np.ndarray]
 """A file, a picture, its bytes, or a function that fetches them."""
 IMAGE_FILE = re.compile(r"(?i).*\.(avif|bmp|gif|hei[cf]|jfif|jpe?g|jpe|p[gnp]m|png|tiff?|webp)")
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,6 @@ _TRAIN, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "dev
 _LITTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
 _ONE_READER = threading.Lock()
 """An ArrayRecord file must not be read from two threads at once."""
-T = TypeVar("T")
 
 
 class Dataset(NamedTuple):
@@ -70,7 +69,7 @@ def _splits(data: str | Path) -> tuple[Mapping[str, Any], Any]:
     return splits if nested else {_WHOLE: folder}, _read_class_folders
 
 
-def _first(splits: Mapping[str, T], names: tuple[str, ...]) -> T | None:
+def _first[T](splits: Mapping[str, T], names: tuple[str, ...]) -> T | None:
     return next((splits[name] for name in names if name in splits), None)
 
 

@@ -8,6 +8,7 @@ from scipy.stats import kendalltau
 
 from tests.helpers import ROOT, SMALL, files_of, quick_train, rewrite
 from tpu_perf.api import TrainSettings, UserError, evaluate, load_recipe, predict
+from tpu_perf.data.dataset import Dataset
 
 LAYOUT = "layout:xla:random"
 
@@ -53,6 +54,19 @@ def test_folds_score_only_programs_that_they_held_out(demo, tmp_path):
     assert len(first) == len(second) == 3 and not first & second
     for graph in evaluate(tmp_path, demo, "train")["graphs"]:
         assert graph["opa"] == pytest.approx((held_out[0] | held_out[1])[graph["name"]], abs=0.01)
+
+
+def test_data_with_no_valid_split_holds_programs_out(demo, tmp_path, capsys):
+    folder = tmp_path / "npz/layout/xla/random/train"
+    shutil.copytree(files_of(demo, LAYOUT, "train")[0].parent, folder)
+    (graph,) = quick_train(LAYOUT, tmp_path, tmp_path / "run")["graphs"]
+    assert f"held out of train: {graph['name']}" in capsys.readouterr().err
+    dataset = Dataset.load([LAYOUT], tmp_path).with_validation()
+    assert len(dataset.train) == 3 and graph["name"] not in {g.entry.name for g in dataset.train}
+    for path in sorted(folder.iterdir())[1:]:
+        path.unlink()
+    with pytest.raises(UserError, match="only one program"):
+        quick_train(LAYOUT, tmp_path, tmp_path / "other")
 
 
 def test_an_ensemble_averages_ranks(demo, layout_run, tmp_path):

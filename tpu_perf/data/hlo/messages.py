@@ -35,7 +35,7 @@ _FIELDS = {
     "Kernels": "kernels=1*:Tuned",
 }
 
-Message = Any
+type Message = Any
 
 
 def _pool() -> descriptor_pool.DescriptorPool:

@@ -10,7 +10,7 @@ import numpy as np
 from tpu_perf.data import schema
 from tpu_perf.data.hlo.messages import Message
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 _ELEMENT_TYPES = (*range(13), 16, 15, 18, 13, 14, 17)
 """XLA's numbers, in the order of the one-hot columns."""

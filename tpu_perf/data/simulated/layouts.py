@@ -19,7 +19,7 @@ FUSED_SHARE = 0.25
 CONTRACTION_PENALTY = 1.3
 """For each operand whose contracted axis is not where the matrix unit reads it."""
 
-Layouts = Int[np.ndarray, "configs 2"]
+type Layouts = Int[np.ndarray, "configs 2"]
 
 
 def layout_options(program: Program) -> dict[int, Int[np.ndarray, "options 3 6"]]:
