@@ -63,7 +63,7 @@ def compress(
             steps = Steps(run, settings, train.labelled_for(card), start)
             compression = Compression(steps, validation)
             if held_out is None:
-                model, verdict = compression.to_budget(settings.prune or 0), Record()
+                model, verdict = compression.to_budget(settings.prune or 0), {}
             else:
                 unseen = bool(judge) or card != start.card
                 model, verdict = compression.to_tolerance(_judge(steps, held_out, unseen), held_out)

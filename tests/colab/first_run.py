@@ -79,7 +79,8 @@ def test_the_first_run_reaches_the_last_cell(name, colab, request, tmp_path, mon
             key, str(request.getfixturevalue(value) if type(value) is str else value)
         )
     assert run_all(cells_of(name), tmp_path)[-1].outputs
-    stored = {path.name for path in drive.rglob("*")}
+    files = (path for path in drive.rglob("*") if path.is_file())
+    stored = {part for path in files for part in path.relative_to(drive).parts}
     assert ("summary.json" in stored) == (name != "autotune")
     assert not stored & {"checkpoints", "compiled", "downloads"}
 

@@ -77,7 +77,7 @@ def time_in_turns(calls: Sequence[Call], rounds: int) -> Float[np.ndarray, "roun
     seconds, rng = np.full((rounds, len(calls)), np.inf), np.random.default_rng(0)
     for number, row in enumerate(seconds):
         best = seconds.min(0)
-        for index in rng.permutation(len(calls)):
+        for index in rng.permutation(len(calls)).tolist():
             if number < 2 or best[index] < HOPELESS * best.min():
                 row[index] = _turn(calls[index])
     return seconds
