@@ -33,7 +33,12 @@ print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).
 
 def start(module, *arguments, cache, parent=()):
     command = [*parent, sys.executable, "-m", module, *map(str, arguments), "--json"]
-    environment = os.environ | {"RUNKIT_CACHE": str(cache)}
+    environment = os.environ | {
+        "RUNKIT_CACHE": str(cache),
+        # Python calls then share the cache that commands keep.
+        "JAX_COMPILATION_CACHE_DIR": f"{cache}/compiled",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE)
 
 

@@ -82,11 +82,16 @@ class ProjectKernel:
         self._manager.kernel_spec.argv = [str(python), "-c", LAUNCH, "-f", "{connection_file}"]
         # PYTHONPATH would bring back the runtime's packages, and MPLBACKEND names one of them.
         inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "MPLBACKEND")}
+        defaults = {
+            "RUNKIT_SCRATCH": str(LOCAL / "scratch"),
+            "JAX_COMPILATION_CACHE_DIR": str(LOCAL / "compiled"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
         own = {
             "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
             "IPYTHONDIR": str(LOCAL / "ipython"),
         }
-        self._manager.start_kernel(env={"RUNKIT_SCRATCH": str(LOCAL / "scratch")} | inherited | own)
+        self._manager.start_kernel(env=defaults | inherited | own)
         self._client = self._manager.client()
         self._client.start_channels()
         self._client.wait_for_ready(timeout=120)
@@ -98,7 +103,10 @@ class ProjectKernel:
         atexit.unregister(self.stop)
         get_ipython().input_transformers_cleanup.remove(self._redirect)
         self._client.stop_channels()
-        self._manager.shutdown_kernel(now=True)
+        # The manager's own shutdown needs an event loop, which is gone when the kernel exits.
+        self._manager.provisioner.process.kill()
+        self._manager.provisioner.process.wait()
+        self._manager.cleanup_connection_file()
 
     def run(self, cell: str) -> None:
         """Raises if the cell does, which ends a "Run all"."""

@@ -19,6 +19,7 @@ import tyro
 
 from runkit.console import say
 from runkit.errors import UserError
+from runkit.files import cache_root, local_path
 from runkit.settings import load_recipe
 
 
@@ -49,7 +50,8 @@ class HostOptions(Options):
     processes: int | None = None
     process_id: int | None = None
 
-    def join(self) -> None:
+    def join(self) -> bool:
+        """Returns whether there are other hosts."""
         given = self.coordinator, self.processes, self.process_id
         if any(x is not None for x in given) and not re.fullmatch(r".+:\d+", given[0] or ""):
             raise UserError("give --coordinator ADDRESS:PORT with --processes and --process-id")
@@ -60,6 +62,8 @@ class HostOptions(Options):
             sys.stdout = os.fdopen(os.dup(1), "w")
             os.dup2(2, 1)
             hosts.join(*given)
+            return True
+        return False
 
 
 type Result = dict[str, Any]
@@ -75,9 +79,12 @@ def run_command[O: Options](
     atexit.register(gc.freeze)
     with plain_errors():
         options = _parse_flags(kind, words)
-        if isinstance(options, HostOptions):
-            options.join()
-        result = action(options)
+        local_path(getattr(options, "out", None) or "")
+        # Only the leader would have a cache, and on CPUs a program that it loaded can deadlock
+        # with the same program as the other hosts compiled it.
+        joined = isinstance(options, HostOptions) and options.join()
+        with contextlib.nullcontext() if joined else _keeping_compiled_programs():
+            result = action(options)
     print(json.dumps(result, allow_nan=False) if options.json else describe(result))
 
 
@@ -98,6 +105,22 @@ def run_subcommand(commands: Mapping[tuple[str, ...], str], module: str) -> None
     else:
         say(f"error: give one of these commands: {', '.join(map(' '.join, commands))}")
         sys.exit(2)
+
+
+@contextlib.contextmanager
+def _keeping_compiled_programs() -> Iterator[None]:
+    """Unless the user has a cache. JAX reads these variables when a command's job imports it."""
+    ours = {
+        "JAX_COMPILATION_CACHE_DIR": str(cache_root() / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    added = set() if "JAX_COMPILATION_CACHE_DIR" in os.environ else ours.keys() - os.environ.keys()
+    os.environ.update({name: ours[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def _program() -> str:

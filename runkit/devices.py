@@ -1,4 +1,4 @@
-"""The device mesh and the persistent compilation cache."""
+"""The device mesh."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
 from runkit import hosts
-from runkit.files import cache_root
 
 HOST_AXIS, DATA_AXIS = "hosts", "data"
 
@@ -37,14 +36,3 @@ def joined(tree: Any, mesh: Mesh, spec: PartitionSpec | None = None) -> Any:
 
     specs = jax.tree.map(spec_of, tree) if spec is None else spec
     return multihost_utils.host_local_array_to_global_array(tree, mesh, specs)
-
-
-def keep_compiled_programs() -> None:
-    """Cache every compiled program on disk, unless the user has set up JAX's cache already."""
-    # Only the leader would have one, and on CPUs a program that it loaded can deadlock with the
-    # same program as the other hosts compiled it.
-    if jax.distributed.is_initialized():
-        return
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

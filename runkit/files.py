@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -20,10 +21,17 @@ def cache_root() -> Path:
     return Path(os.environ.get("RUNKIT_CACHE", "~/.cache/runkit")).expanduser()
 
 
+def local_path(path: str | Path) -> Path:
+    """`Path` would take gs://bucket/x for a folder named "gs:"."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(path)):
+        raise UserError(f"{path}: URLs are not supported; give a local path, or a mounted bucket")
+    return Path(path)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` only if the block finishes."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    partial = local_path(path).with_name(path.name + PARTIAL_SUFFIX)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -68,6 +76,22 @@ def read_text(path: Path) -> str:
         return within_limit(path).read_text(encoding="utf-8-sig")
     except UnicodeError as error:
         raise UserError(f"{path}: not UTF-8 ({error}); save it as UTF-8") from None
+
+
+def read_json(path: Path, fix: str = "restore it") -> dict[str, Any]:
+    """An object that a run stored. Damage to it, or a key that it lacks, is a `UserError`."""
+
+    class Stored(dict):
+        def __missing__(self, key: str) -> Any:
+            raise UserError(f"{path}: damaged (it has no '{key}'); {fix}")
+
+    try:
+        value = json.loads(within_limit(path).read_bytes(), object_hook=Stored)
+    except ValueError as error:
+        raise UserError(f"{path}: damaged ({error}); {fix}") from None
+    if not (isinstance(value, dict) and value):
+        raise UserError(f"{path}: damaged (it holds no values); {fix}")
+    return value
 
 
 def write_json(path: Path, value: Any) -> None:

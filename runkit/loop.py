@@ -23,6 +23,7 @@ from runkit.prefetch import prefetch
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
 from runkit.step import Batch, Pace, Params, Scalar, compiled_step, initial_state
+from runkit.stopwatch import Stopwatch
 
 CHECKPOINT_SECONDS = 120
 BATCHES_AHEAD = 8
@@ -52,6 +53,7 @@ class Position:
 
     step: int = 0
     seconds: float = 0
+    """Not counting compilation."""
     input_wait_seconds: float = 0
     validations: int = 0
 
@@ -59,6 +61,9 @@ class Position:
         by_steps = self.step / (settings.steps or math.inf)
         by_time = self.seconds / (60 * (settings.max_minutes or math.inf))
         return min(1.0, max(by_steps, by_time))
+
+    def validations_due(self, settings: LoopSettings) -> int:
+        return int(self.progress(settings) * settings.validations + 1e-9)
 
 
 def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Record:
@@ -78,15 +83,17 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
         if restored := checkpoints.restore(state):
             state, position = restored[0], Position(**restored[1])
             say(f"resuming {run.path} from step {position.step}")
+            # A run that has been given a longer budget has validations to make again.
+            position.validations = min(position.validations, position.validations_due(settings))
         state = joined(_on(mesh, state), everywhere)
         log = [record for record in scratch.read_log() if record["step"] <= position.step]
         losses = _RunningLoss(run)
         saved_at, stopping = position.seconds, False
-        origin = time.perf_counter() - position.seconds
+        earlier = position.seconds
         batches = prefetch(task.batch, itertools.count(position.step), ahead=BATCHES_AHEAD)
         bar = progress_bar(desc=task.title, total=1, bar_format=_BAR)
 
-        with closing(batches), bar:
+        with closing(batches), bar, Stopwatch() as clock:
             while position.validations < settings.validations and not stopping:
                 asked = time.perf_counter()
                 batch = task.in_one_shape(next(batches))
@@ -96,11 +103,11 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                 losses.add(loss)
                 position.step += 1
                 # Hosts must decide alike, so they keep the leader's time and stop together.
-                heard = hosts.gather((time.perf_counter() - origin, interruption.is_set()))
+                heard = hosts.gather((earlier + clock.read(), interruption.is_set()))
                 position.seconds, stopping = heard[0][0], any(stop for _, stop in heard)
                 bar.update(position.progress(settings) - bar.n)
 
-                due = int(position.progress(settings) * settings.validations + 1e-9)
+                due = position.validations_due(settings)
                 if due > position.validations:
                     position.validations = due
                     mean = losses.take_mean()

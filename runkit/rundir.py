@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from runkit.errors import UserError
-from runkit.files import PARTIAL_SUFFIX, replacing, write_json
+from runkit.files import PARTIAL_SUFFIX, local_path, read_json, replacing, write_json
 from runkit.hosts import on_leader, together
 from runkit.tensor_file import load_tensors, name_of, save_tensors
 
@@ -43,7 +43,11 @@ class RunDirectory:
     def claim(cls, path: Path, system: str, description: Record) -> Iterator["RunDirectory"]:
         """Start the described run in `path`, or reopen it, and keep other processes out."""
         with together(), ExitStack() as held:
-            _start(path, {"format": FORMAT, "system": system, "description": description}, held)
+            _start(
+                local_path(path),
+                {"format": FORMAT, "system": system, "description": description},
+                held,
+            )
             run = cls.open(path, system)
             if changed := ", ".join(_differences(run.description, description)):
                 raise UserError(f"{path}: holds a different run ({changed}); choose another --out")
@@ -128,8 +132,11 @@ class RunDirectory:
 
     @on_leader
     def read_log(self) -> list[Record]:
-        lines = self._log.read_text().splitlines() if self._log.exists() else []
-        return [json.loads(line) for line in lines]
+        lines = self._log.read_bytes().splitlines() if self._log.exists() else []
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise UserError(f"{self._log}: damaged ({error}); restore or delete it") from None
 
     @on_leader
     def finish(self, summary: Record) -> None:
@@ -140,20 +147,20 @@ class RunDirectory:
     @on_leader
     def summary(self) -> Record | None:
         """The result of a finished run."""
-        return json.loads(self._summary.read_text()) if self._summary.exists() else None
+        fix = "restore it, or delete it and run the training command again"
+        return read_json(self._summary, fix) if self._summary.exists() else None
 
 
 @on_leader
 def _description_in(path: Path, system: str) -> Record:
     if not (path / MANIFEST).is_file():
         raise UserError(f"{path}: not a run directory (no {MANIFEST}); give train's --out")
-    try:
-        manifest = json.loads((path / MANIFEST).read_text())
-        if (version := manifest["format"]) != FORMAT:
-            raise UserError(f"{path}: has format {version}; this release reads {FORMAT}; upgrade")
-        owner, description = manifest["system"], manifest["description"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path / MANIFEST}: damaged ({error!r}); restore it") from None
+    manifest = read_json(path / MANIFEST)
+    if (version := manifest["format"]) != FORMAT:
+        raise UserError(f"{path}: has format {version}; this release reads {FORMAT}; upgrade")
+    owner, description = manifest["system"], manifest["description"]
+    if not isinstance(description, dict):
+        raise UserError(f"{path / MANIFEST}: damaged (it describes no run); restore it")
     if owner != system:
         raise UserError(f"{path}: a {owner} run, not a {system} run")
     return description

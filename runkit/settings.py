@@ -25,7 +25,7 @@ class LoopSettings:
     steps: PositiveInt | None = None
     """Stop after this many steps. With no limit given, the system chooses one from its data."""
     max_minutes: Positive | None = None
-    """Stop after this much training time. The learning-rate schedule fits the budget."""
+    """Stop after this much training, not counting compilation. The schedule fits the budget."""
     learning_rate: Positive = 3e-3
     """AdamW's peak rate, between a linear warm-up and a cosine decay."""
     weight_decay: Fraction = 0.01
@@ -69,7 +69,7 @@ def load_recipe[T](kind: type[T], path: str | Path) -> T:
         # A wheel holds them inside this package, and a clone beside it.
         shipped = (folder / path for folder in Path(__file__).parents[:2])
         path = next(filter(Path.exists, shipped), path)
-    if not path.is_file():
+    if not path.exists() or path.is_dir():
         raise UserError(f"{path}: no such recipe; give a TOML file, or one of configs/")
     try:
         values = tomllib.loads(read_text(path))

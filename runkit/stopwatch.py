@@ -15,19 +15,23 @@ class Stopwatch:
 
     def __enter__(self) -> Self:
         self._spans: list[tuple[float, float]] = []
+        self.compile_seconds, self._reached = 0.0, -math.inf
         jax.monitoring.register_event_time_span_listener(self._record)
         self._began = time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:
-        elapsed = time.perf_counter() - self._began
+        self.seconds = self.read()
         jax.monitoring.unregister_event_time_span_listener(self._record)
+
+    def read(self) -> float:
+        """The seconds so far that were not spent compiling."""
+        spans, self._spans = self._spans, []
         # Spans nest, where one compiled function calls another.
-        self.compile_seconds, reached = 0.0, -math.inf
-        for start, end in sorted(self._spans):
-            self.compile_seconds += max(0, end - max(start, reached))
-            reached = max(reached, end)
-        self.seconds = elapsed - self.compile_seconds
+        for start, end in sorted(spans):
+            self.compile_seconds += max(0, end - max(start, self._reached))
+            self._reached = max(self._reached, end)
+        return max(0, time.perf_counter() - self._began - self.compile_seconds)
 
     def _record(self, event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
         if event.startswith("/jax/core/compile/"):

@@ -22,6 +22,21 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
 pytest_plugins = ["tests.stand_ins"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _compiled_programs_are_shared():
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", f"{os.environ['RUNKIT_CACHE']}/compiled")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture
+def warm_kernel(monkeypatch):
+    """A notebook's kernel shares the tests' compiled programs."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", f"{os.environ['RUNKIT_CACHE']}/compiled")
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
 def real_data(name):
     folder = Path(os.environ.get("REAL_DATA", "../shared/data")).resolve() / name
     if not folder.is_dir():

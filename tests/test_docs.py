@@ -11,7 +11,6 @@ import sys
 import openpyxl
 import pytest
 
-from runkit.devices import keep_compiled_programs
 from runkit.loop import Position
 from tests.helpers import ROOT
 from tests.skipnet.essays.small import write_essays
@@ -88,7 +87,6 @@ def essays(here, fixture):
 )
 def test_the_examples_run(prepare, request, tmp_path, monkeypatch):
     prepare(tmp_path, request.getfixturevalue)
-    keep_compiled_programs()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TPUGRAPHS_URL", MIRROR)

@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib
+import os
 import runpy
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from packaging.utils import canonicalize_name
 from runkit.command import Options
 from skipnet import extras
 from skipnet.__main__ import COMMANDS
-from tests.helpers import ROOT, command
+from tests.helpers import ROOT, command, files_of
 from tpu_perf import __main__ as tpu_perf_commands
 from tpu_perf.api import TrainSettings, load_recipe
 
@@ -112,3 +113,13 @@ def test_a_notebook_installs_jax_for_its_device(variable, status, expected, tmp_
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("TPU_ACCELERATOR_TYPE", variable)
     assert runpy.run_path(ROOT / "notebooks/runtime.py")["jax_for_this_runtime"]() == expected
+
+
+def test_only_commands_turn_on_the_compilation_cache(demo, tile_run, tmp_path):
+    arguments = tile_run["run"], files_of(demo, "tile:xla", "test")[0]
+    call = "import sys, tpu_perf.api as api; api.predict(*sys.argv[1:])"
+    environment = os.environ | {"RUNKIT_CACHE": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", call, *arguments], env=environment, cwd=ROOT, check=True)
+    assert not (tmp_path / "compiled").exists()
+    command("tpu_perf.predict", "--run", *arguments, RUNKIT_CACHE=str(tmp_path))
+    assert any((tmp_path / "compiled").iterdir())

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from runkit.devices import data_mesh, keep_compiled_programs
+from runkit.devices import data_mesh
 from runkit.errors import UserError
 from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import parse
@@ -65,7 +65,6 @@ class Scorer:
         devices: Sequence[jax.Device] | None = None,
     ) -> "Scorer":
         """By default as validation chose. `model` is the pretrained model, if it has moved."""
-        keep_compiled_programs()
         directory = RunDirectory.open(Path(run).expanduser(), SYSTEM)
         arrays, record = directory.best_arrays(), directory.best_record() or {}
         description, chosen = directory.description, record["chosen"]

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from runkit.console import progress_bar
-from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
 from runkit.settings import parse
 from skipnet.hub import model_folder, read_json
@@ -52,7 +51,6 @@ class LanguageModel:
         make_linear: checkpoint.MakeLinear | None = None,
     ) -> "LanguageModel":
         """A hub name or a folder, sharded over `devices` (all of them by default)."""
-        keep_compiled_programs()
         folder, mesh = model_folder(name), model_mesh(devices)
         ends, blocks = checkpoint.load(folder, make_linear or partial(linear_in, precision), mesh)
         decoder = Decoder(ends, [Layer(block) for block in blocks])

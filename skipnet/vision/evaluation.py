@@ -10,7 +10,6 @@ from typing import Literal
 import jax
 import numpy as np
 
-from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
 from runkit.rundir import Record
 from skipnet.vision.classifier import BATCH_SIZE, Classifier
@@ -38,7 +37,6 @@ def evaluate(
         raise UserError(
             f"give a batch size from 1 to {MAX_BATCH_SIZE}, and onnx or jax as the engine"
         )
-    keep_compiled_programs()
     images = data if isinstance(data, Images) else read_images(data)
     if isinstance(model, Model):
         return measure(model, images, engine, batch_size)[0]

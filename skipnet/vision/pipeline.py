@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 import runkit.settings
-from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
 from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
@@ -38,7 +37,6 @@ def compress(
     judge: str | Path | None = None,
 ) -> Record:
     """`judge` holds class folders on which to judge the tolerance, instead of a part of train/."""
-    keep_compiled_programs()
     settings = checked(settings)
     _check(settings, judge)
     (train, validation), held_out = read_dataset(data), read_images(judge) if judge else None
@@ -62,6 +60,7 @@ def compress(
         if directory.summary() is None:
             steps = Steps(run, settings, train.labelled_for(card), start)
             compression = Compression(steps, validation)
+            verdict: Record
             if held_out is None:
                 model, verdict = compression.to_budget(settings.prune or 0), {}
             else:

@@ -2,6 +2,7 @@ import itertools
 import json
 import resource
 import signal
+import time
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -86,7 +87,7 @@ def test_with_a_scratch_folder_a_run_holds_only_results(tmp_path, monkeypatch):
     run, _ = run_task(
         tmp_path / "drive", replace(REGRESSION, batch=lambda n: asked.append(n) or batch(n))
     )
-    run.finish({})
+    run.finish({"steps": 200})
     assert asked[0] == 120 and not run.checkpoints.exists()
     assert run.best_record()["validation"] == whole.best_record()["validation"]
     assert len(run.read_log()) == 5 and not any((tmp_path / "scratch").iterdir())
@@ -157,3 +158,12 @@ def test_refuses_a_newer_format(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(UserError, match="format 99"):
         RunDirectory.open(tmp_path, "test")
+
+
+def test_compiling_is_not_counted_against_the_minutes(tmp_path):
+    def slow_to_trace(params, batch):
+        time.sleep(1.5)
+        return REGRESSION.loss(params, batch)
+
+    settings = LoopSettings(max_minutes=0.02, validations=1)
+    assert run_task(tmp_path, replace(REGRESSION, loss=slow_to_trace), settings)[1]["steps"] > 1

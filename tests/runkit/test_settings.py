@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from runkit.errors import UserError
@@ -24,3 +26,10 @@ def test_names_the_file_and_the_mistake(tmp_path, text, cause):
 def test_checks_settings_made_in_python():
     with pytest.raises(UserError, match="max_minutes"):
         checked(LoopSettings(max_minutes=-1))
+
+
+def test_a_recipe_may_come_through_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, b"steps = 7")
+    os.close(writing)
+    assert load_recipe(LoopSettings, f"/dev/fd/{reading}").steps == 7

@@ -4,7 +4,6 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from runkit.files import cache_root
 from tests.helpers import ROOT, command, files_of
 from tpu_perf.api import TrainSettings, load_recipe, predict
 
@@ -62,11 +61,11 @@ def test_only_the_kaggle_layout_recipes_use_candidate_frequency():
 
 
 @pytest.mark.xdist_group("tpu_perf")
+@pytest.mark.usefixtures("warm_kernel")
 def test_the_notebook_trains_all_five_and_submits(demo, tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_PERF_DATA", str(demo))
     monkeypatch.setenv("TPU_PERF_STORE", str(tmp_path))
     monkeypatch.setenv("TPU_PERF_MINUTES", "0.02")
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(cache_root() / "compiled"))
     notebook = nbformat.read(ROOT / "notebooks/tpu_perf.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600).execute(cwd=ROOT / "notebooks")
     rows = (tmp_path / "runs/kaggle/submission.csv").read_text().splitlines()

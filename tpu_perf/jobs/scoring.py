@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
 from runkit.rundir import MANIFEST, RunDirectory
 from runkit.settings import parse
@@ -61,7 +60,6 @@ class Ranker:
 
     @classmethod
     def load(cls, path: str | Path) -> "Ranker":
-        keep_compiled_programs()
         run = RunDirectory.open(Path(path), SYSTEM)
         settings = parse(TrainSettings, run.description["settings"], run.path / MANIFEST)
         network = Network(kind_of(settings.collection[0]), settings.model)

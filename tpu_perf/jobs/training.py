@@ -10,7 +10,7 @@ import numpy as np
 
 from runkit import hosts
 from runkit.console import say
-from runkit.devices import data_mesh, keep_compiled_programs
+from runkit.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
@@ -39,7 +39,6 @@ def train(
 
     With no `data`, the collection is downloaded. A finished run is returned as it is.
     """
-    keep_compiled_programs()
     settings = _consistent(checked(settings))
     path = Path(out or Path("runs") / "+".join(map(slug, settings.collection)))
     start = _starting_run(settings)

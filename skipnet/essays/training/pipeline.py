@@ -8,7 +8,7 @@ import numpy as np
 
 from runkit import settings as recipes
 from runkit.console import say
-from runkit.devices import data_mesh, keep_compiled_programs
+from runkit.devices import data_mesh
 from runkit.errors import UserError
 from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
@@ -35,7 +35,6 @@ def train(
 ) -> Record:
     """`folds` holds the lists for `settings.fold`. By default it is folds/ beside `data`."""
     began = time.perf_counter()
-    keep_compiled_programs()
     settings, data, out = checked(settings), Path(data).expanduser(), Path(out).expanduser()
     table, essays, columns = read_essays(data, settings)
     scales = scales_of(essays, columns.score_column, parse_ranges(settings.score_range))

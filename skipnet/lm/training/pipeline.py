@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import runkit.settings
-from runkit.devices import keep_compiled_programs
 from runkit.errors import UserError
 from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
@@ -50,7 +49,6 @@ def train(
     instructions: str | Path | None = None,
 ) -> Record:
     """Run `stages` (by default all) and whatever they start from, skipping what has finished."""
-    keep_compiled_programs()
     settings, choice = checked(settings), checked(choice)
     if unknown := set(stages) - stages_of(settings).keys():
         raise UserError(f"unknown stage {min(unknown)}; use {', '.join(stages_of(settings))}")
