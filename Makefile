@@ -34,10 +34,10 @@ bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks.growth
 
 bench-ranking: .venv/installed-bench
+	$(BIN)/python -m benchmarks.unseen
+	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.real_files
-	$(BIN)/python -m benchmarks.convergence
-	$(BIN)/python -m benchmarks.ablations
 	$(BIN)/python -m benchmarks.scale
 
 bench-tuning: .venv/installed-bench

@@ -113,9 +113,11 @@ class Winner(nn.Module):
         parts = graph.configs.tensor_split(-(-len(graph.configs) // batch))
         return torch.cat([self(graph, part, bfloat16) for part in parts]).numpy()
 
-    def loss(self, graph: PrunedGraph, rng: np.random.Generator, bfloat16: bool) -> Tensor:
-        """The pairwise hinge over 128 of the graph's configs."""
-        rows = rng.permutation(len(graph.runtimes))[:BATCH]
+    def loss(
+        self, graph: PrunedGraph, rng: np.random.Generator, bfloat16: bool, batch: int = BATCH
+    ) -> Tensor:
+        """The pairwise hinge over `batch` of the graph's configs."""
+        rows = rng.permutation(len(graph.runtimes))[:batch]
         scores = self(graph, graph.configs[rows], bfloat16)
         slower = torch.from_numpy(graph.runtimes[rows, None] > graph.runtimes[rows])
         return torch.relu(1 - (scores[:, None] - scores))[slower].mean()

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from runkit.errors import UserError
 from runkit.interruption import deferred_interruption
 from runkit.prefetch import prefetch
 from runkit.rundir import Record, RunDirectory
+from runkit.scalars import write_scalars
 from runkit.settings import LoopSettings
 from runkit.step import Batch, Pace, Params, Scalar, compiled_step, initial_state
 from runkit.stopwatch import Stopwatch
@@ -45,6 +46,8 @@ class Task:
     """Weights that are not trained. With them, the loss and batch are `accumulating_step`'s."""
     in_one_shape: Callable[[Batch], Batch] = lambda batch: batch
     """For shares whose shapes can differ from host to host."""
+    metadata: Record = field(default_factory=dict)
+    """Stored with the best weights."""
 
 
 @dataclass
@@ -113,6 +116,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                     mean = losses.take_mean()
                     log.append(_validate(task, _on(mesh, state.average), position, mean, scratch))
                     scratch.write_log(log)
+                    hosts.on_leader(write_scalars)(run.tensorboard, log[-1])
                     headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
                     bar.set_postfix({"loss": mean} | headline, refresh=False)
                 elif position.seconds - saved_at < CHECKPOINT_SECONDS and not stopping:
@@ -157,7 +161,7 @@ def _validate(
         return -math.inf if value is None else value
 
     if merit(record) >= merit(run.best_record()):
-        run.save_best(params, record)
+        run.save_best(params, record | task.metadata)
     return record
 
 

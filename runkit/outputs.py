@@ -7,7 +7,7 @@ from runkit.errors import UserError
 from runkit.files import local_path
 
 RUN_FILES = {"run.json", "summary.json", "best.safetensors", "metrics.jsonl", "curves.png"}
-RUN_FOLDERS = {"stages", "checkpoints"}
+RUN_FOLDERS = {"stages", "checkpoints", "tensorboard"}
 
 
 def output_path(

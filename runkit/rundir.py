@@ -22,6 +22,7 @@ from runkit.tensor_file import load_tensors, name_of, save_tensors
 FORMAT = 1
 MANIFEST = "run.json"
 LOCK = ".lock"
+BUDGET = {"steps", "max_minutes"}
 
 type Record = dict[str, Any]
 
@@ -40,18 +41,43 @@ class RunDirectory:
 
     @classmethod
     @contextmanager
-    def claim(cls, path: Path, system: str, description: Record) -> Iterator["RunDirectory"]:
-        """Start the described run in `path`, or reopen it, and keep other processes out."""
+    def claim(
+        cls, path: Path, system: str, description: Record, *, extend: bool = False
+    ) -> Iterator["RunDirectory"]:
+        """Start the described run in `path`, or reopen it, and keep other processes out.
+
+        With `extend`, the description may give the stored run a larger budget.
+        """
+        manifest = {"format": FORMAT, "system": system, "description": description}
         with together(), ExitStack() as held:
-            _start(
-                local_path(path),
-                {"format": FORMAT, "system": system, "description": description},
-                held,
-            )
+            _start(local_path(path), manifest, held)
             run = cls.open(path, system)
-            if changed := ", ".join(_differences(run.description, description)):
-                raise UserError(f"{path}: holds a different run ({changed}); choose another --out")
+            changes = {
+                key: (old, new) for key, old, new in _differences(run.description, description)
+            }
+            if extend and changes and changes.keys() <= BUDGET:
+                run._extend(manifest, {key: new for key, (_, new) in changes.items()})
+                run = cls.open(path, system)
+            elif changes:
+                listed = ", ".join(
+                    f"{key} was {old}, now {new}" for key, (old, new) in changes.items()
+                )
+                raise UserError(f"{path}: holds a different run ({listed}); choose another --out")
             yield run
+
+    @on_leader
+    def _extend(self, manifest: Record, budget: Record) -> None:
+        if not (self.checkpoints.is_dir() and (log := self.read_log())):
+            raise UserError(f"{self.path}: has no checkpoint to extend; use --init-from instead")
+        spent = {"steps": log[-1]["step"], "max_minutes": log[-1]["seconds"] / 60}
+        limits = {key: limit for key, limit in budget.items() if limit is not None}
+        if not limits or any(limit <= spent[key] for key, limit in limits.items()):
+            raise UserError(
+                f"{self.path}: has trained for {spent['steps']} steps and "
+                f"{spent['max_minutes']:.2f} minutes; to extend it, give a larger total"
+            )
+        self._summary.unlink(missing_ok=True)
+        write_json(self.path / MANIFEST, manifest)
 
     def stage(self, name: str) -> "RunDirectory":
         """For a run that trains more than once."""
@@ -84,6 +110,10 @@ class RunDirectory:
     @property
     def curves(self) -> Path:
         return self.path / "curves.png"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
 
     @property
     def _weights(self) -> Path:
@@ -182,10 +212,10 @@ def _start(path: Path, manifest: Record, held: ExitStack) -> None:
         write_json(path / MANIFEST, manifest)
 
 
-def _differences(stored: Record, asked: Record) -> Iterator[str]:
+def _differences(stored: Record, asked: Record) -> Iterator[tuple[str, Any, Any]]:
     for key, new in asked.items():
         old = stored.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new)
         elif old != new:
-            yield f"{key} was {old}, now {new}"
+            yield key, old, new

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from tpu_perf.api import LoopSettings, ModelSettings, TrainSettings, train
@@ -19,6 +20,13 @@ def quick_train(collection, data, out, *, steps=20, model=SMALL, seed=0, **setti
     return train(
         TrainSettings(collection=collections, model=model, loop=loop, **settings), data, out
     )
+
+
+def perturbed(network):
+    """Weights far enough from their start that every layer matters."""
+    rng = np.random.default_rng(1)
+    noisy = lambda x: (x + rng.normal(0, 0.1, x.shape)).astype(np.float32)  # noqa: E731
+    return jax.tree.map(noisy, network.initial_params)
 
 
 def files_of(data, collection, split):

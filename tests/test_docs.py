@@ -17,7 +17,7 @@ from tests.skipnet.essays.small import write_essays
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SERIES = {
-    "tpu_perf": ["README", "tpu_perf", "autotune"],
+    "tpu_perf": ["README", "tpu_perf", "research", "autotune"],
     "lm": ["README", "lm_training", "lm"],
     "vision": ["README", "vision"],
     "essays": ["README", "essays"],

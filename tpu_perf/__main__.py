@@ -8,6 +8,8 @@ COMMANDS: dict[tuple[str, ...], str] = {
     ("predict",): "score every config of one file",
     ("submit",): "write a Kaggle submission",
     ("kaggle",): "train all five collections, and write the submission",
+    ("analyse",): "show where a ranking of one file goes wrong",
+    ("replay",): "rank a labelled file from a few of its runtimes",
     ("explore",): "count and plot what each collection holds",
     ("prepare",): "prepare data ahead of training",
     ("simulate",): "write the simulated demo collection",

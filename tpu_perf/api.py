@@ -13,12 +13,17 @@ from tpu_perf.jobs.featurising import featurize, featurize_file
 from tpu_perf.jobs.scoring import Ensemble, predict
 from tpu_perf.jobs.submission import submit
 from tpu_perf.jobs.training import train
+from tpu_perf.research.errors import analyse
+from tpu_perf.research.graphs import graph_batches
+from tpu_perf.research.modules import score_split, train_module
 from tpu_perf.settings import ModelSettings, TrainSettings
+from tpu_perf.tuning.active.ranker import ActiveRanker, replay
 from tpu_perf.tuning.collecting import Program, collect, programs_in
 from tpu_perf.tuning.explanation import explain
 from tpu_perf.tuning.search import search
 
 __all__ = [
+    "ActiveRanker",
     "Ensemble",
     "LoopSettings",
     "ModelSettings",
@@ -26,6 +31,7 @@ __all__ = [
     "TrainSettings",
     "Tuned",
     "UserError",
+    "analyse",
     "autotune",
     "collect",
     "evaluate",
@@ -33,15 +39,19 @@ __all__ = [
     "explore",
     "featurize",
     "featurize_file",
+    "graph_batches",
     "kaggle",
     "load_recipe",
     "predict",
     "prepare_collections",
     "programs_in",
     "read_npz",
+    "replay",
+    "score_split",
     "search",
     "submit",
     "train",
+    "train_module",
     "write_demo_collection",
     "write_npz",
 ]

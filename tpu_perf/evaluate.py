@@ -6,25 +6,26 @@ from pathlib import Path
 from runkit.command import Result, run_command
 from tpu_perf.data.collection import Collection, Split
 from tpu_perf.display import describe_collections
-from tpu_perf.options import DataOptions
+from tpu_perf.options import DataOptions, ScoreOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(DataOptions):
-    """Measure a run, or an ensemble of runs, on a labelled split. --json adds each graph."""
+class Flags(DataOptions, ScoreOptions):
+    """Measure runs, or your own scores, on a labelled split. --json adds each graph."""
 
-    run: tuple[Path, ...]
     split: Split = "valid"
     collection: tuple[Collection, ...] = ()
     """Default: those that the runs trained on."""
     rows: Path | None = None
-    """A JSON file of the row numbers to score in each graph, as in the TpuGraphs paper."""
+    """A JSON file of the row numbers to score in each graph of one collection, as in the TpuGraphs
+    paper, or a folder of files with names like xla_default.json."""
 
 
 def main(options: Flags) -> Result:
     from tpu_perf.jobs.evaluation import evaluate
 
-    return evaluate(options.run, options.data, options.split, options.collection, options.rows)
+    selection = options.data, options.split, options.collection, options.rows
+    return evaluate(options.run, *selection, scores=options.scores)
 
 
 def describe(result: Result) -> str:

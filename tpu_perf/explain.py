@@ -14,7 +14,7 @@ TERMS_SHOWN = 15
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(Options):
-    """Show which ops and copies make one layout config slower than another, under a run's model."""
+    """Show which groups of ops make one layout config slower than another, under a run's model."""
 
     file: Positional[Path]
     run: Path
@@ -33,19 +33,20 @@ def main(options: Flags) -> Result:
 
 
 def describe(result: Result) -> str:
+    key, column = ("change", "of runtime") if result["is_runtime"] else ("share", "of differences")
     rows = {
-        f"{number}. {term['name']}": {
+        term["name"]: {
             "shape": "x".join(map(str, term["shape"])),
             "layouts": term["layouts"],
             "against": term["layouts_against"],
-            "change": f"{term['change']:+.2%}",
+            column: f"{term[key]:+.2%}",
         }
-        for number, term in enumerate(result["terms"][:TERMS_SHOWN], 1)
+        for term in result["terms"][:TERMS_SHOWN]
     }
-    head = (
-        "row {row} against row {against}: {change:+.1%}, of which {change_in_ops:+.1%} in ops and "
-        "{change_in_copies:+.1%} in copies".format(**result)
-    )
+    change = result["change"]
+    order = "slower" if change > 0 else "faster" if change < 0 else "the same"
+    predicted = f"{change:+.1%}" if result["is_runtime"] else order
+    head = f"row {result['row']} against row {result['against']}: predicted {predicted}"
     if result["measured_change"] is not None:
         head += f"; measured {result['measured_change']:+.1%}"
     lines = [head, *([table(rows)] if rows else []), f"wrote {result['picture']}"]

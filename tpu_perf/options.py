@@ -13,6 +13,14 @@ class DataOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoreOptions(Options):
+    run: tuple[Path, ...] = ()
+    """One run directory, or several to ensemble."""
+    scores: Path | None = None
+    """In place of --run: an .npz file of your own scores, with an array for each Kaggle ID."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class SubmissionOptions(DataOptions):
     transfer: bool = False
     """Score a layout collection that has no run with the other layout runs."""

@@ -19,12 +19,14 @@ class Flags(Options):
     file: Positional[Path]
     run: UseAppendAction[list[Path]]
     """A run directory. Repeat the flag for an ensemble."""
+    graph_only: bool = False
+    """Do not use how often each option occurs in the file."""
 
 
 def main(options: Flags) -> Result:
     from tpu_perf.jobs.scoring import predict
 
-    return predict(options.run, options.file)
+    return predict(options.run, options.file, options.graph_only)
 
 
 def describe(result: Result) -> str:

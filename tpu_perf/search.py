@@ -16,7 +16,7 @@ class Flags(Options):
     file: Positional[Path]
     run: Path
     seconds: float = 10
-    """Where the best cannot be proved, stop improving after about this long."""
+    """With a per-node network, stop improving after about this long."""
 
 
 def main(options: Flags) -> Result:

@@ -18,20 +18,24 @@ Rounds = Annotated[int, Field(ge=0, le=8)]
 class ModelSettings:
     """The network."""
 
+    network: Literal["groups", "nodes"] | None = None
+    """Layout: a cost for each option of each group of tied ops, or a state for each node, as in
+    the paper. Default: groups, unless hops, graph or readout is set."""
     width: Annotated[int, Field(ge=1, le=2048)] = 64
     layer: LayerKind = "attention"
     context_rounds: Rounds = 2
     """Rounds of message passing that do not see the config, and so cost nothing per config."""
     hops: Rounds = 0
-    """Layout: rounds of message passing that see the config."""
+    """Nodes: rounds of message passing that see the config."""
     graph: Literal["links", "whole"] = "links"
-    """Layout: pass those messages among configurable nodes and their links, or among all nodes."""
+    """Nodes: pass those messages among configurable nodes and their links, or among all nodes."""
     readout: Literal["sum", "pooled"] = "sum"
-    """Layout: add up a cost per node, or give the mean node vector to a feed-forward layer."""
+    """Nodes: add up a cost per node, or give the mean node vector to a feed-forward layer."""
     shape_features: bool = True
     """Tell the model about padding waste, the roles of axes, and agreement between layouts."""
-    candidate_frequency: bool = False
-    """Layout: use how often a layout occurs in the file. Scores then depend on its other rows."""
+    candidate_frequency: bool | None = None
+    """Layout: use how often each option occurs in a file that comes from a search. Default: on
+    for groups on a default collection."""
     hidden_dtype: Literal["float32", "bfloat16"] = "float32"
     """Inputs of the hidden matmuls. A TPU rounds them to bfloat16 in either case."""
 
@@ -49,7 +53,10 @@ class TrainSettings:
     reuse: PositiveInt = 4
     """Steps that each numbered block of configs serves. Raise it if the device waits for input."""
     init_from: Path | None = None
-    """Fine-tune this run. Its model settings replace the ones given here."""
+    """Fine-tune this run. It keeps its model, and a model setting that differs is an error."""
+    trust: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Groups: the network's weight against the prior's on a new program. Default: chosen on five
+    or more validation programs, or else the number of training programs over 32."""
     folds: Annotated[int, Field(ge=2)] | None = None
     """Cross-validate by program over train and valid together, one run per fold."""
     fold: NonNegativeInt | None = None

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from runkit.command import Result, run_command
 from tpu_perf.display import describe_submission
-from tpu_perf.options import SubmissionOptions
+from tpu_perf.options import ScoreOptions, SubmissionOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flags(SubmissionOptions):
+class Flags(SubmissionOptions, ScoreOptions):
     """Write a Kaggle submission. Several runs of one collection are ensembled."""
 
-    run: tuple[Path, ...]
     out: Path = Path("submission.csv")
     sample: Path | None = None
     """Kaggle's sample, whose IDs are checked off. Default: sample_submission.csv in --data."""
@@ -22,7 +21,12 @@ def main(options: Flags) -> Result:
     from tpu_perf.jobs.submission import submit
 
     return submit(
-        options.run, options.data, options.out, transfer=options.transfer, sample=options.sample
+        options.run,
+        options.data,
+        options.out,
+        transfer=options.transfer,
+        sample=options.sample,
+        scores=options.scores,
     )
 
 

@@ -15,13 +15,15 @@ class Flags(HostOptions, RecipeOptions, DataOptions, TrainSettings):
 
     out: Path | None = None
     """The run directory. Default: runs/<collection>."""
+    extend: bool = False
+    """Go on with the run in --out until the larger --steps or --max-minutes given."""
 
 
 def main(options: Flags) -> Result:
     from tpu_perf.jobs.training import train
 
     settings = {field.name: getattr(options, field.name) for field in fields(TrainSettings)}
-    return train(TrainSettings(**settings), options.data, options.out)
+    return train(TrainSettings(**settings), options.data, options.out, extend=options.extend)
 
 
 def describe(result: Result) -> str:

@@ -28,6 +28,7 @@ colab.drive = types.SimpleNamespace(mount=print)
 NOTEBOOKS = {
     "autotune": {"TPU_PERF_MEASUREMENTS": 3},
     "essays": {"SKIPNET_DATA": "essay_file", "SKIPNET_MODEL": "bert_folder"},
+    "own_model": {"TPU_PERF_DATA": "demo", "TPU_PERF_MINUTES": 0.01},
     "skipnet": {
         "SKIPNET_DATA": "short_sst2",
         "SKIPNET_MODEL": "tiny_folder",

@@ -49,15 +49,12 @@ def test_a_mistake_exits_2_with_one_line(arguments, cause):
     assert cause in done.stderr
 
 
-def test_only_the_kaggle_layout_recipes_use_candidate_frequency():
-    paths = set(ROOT.glob("configs/*.toml")) - {
-        *ROOT.glob("configs/lm_*"),
-        *ROOT.glob("configs/vision_*"),
-        *ROOT.glob("configs/essays_*"),
-    }
+def test_the_recipes_load():
+    paths = [
+        path for kind in ("layout", "tile", "paper") for path in ROOT.glob(f"configs/{kind}_*")
+    ]
     recipes = {path.stem: load_recipe(TrainSettings, path) for path in paths}
-    using = {name for name, recipe in recipes.items() if recipe.model.candidate_frequency}
-    assert using == {"layout_xla_default", "layout_nlp_default"}
+    assert {name for name, recipe in recipes.items() if recipe.model.network} == {"paper_layout"}
 
 
 @pytest.mark.xdist_group("tpu_perf")

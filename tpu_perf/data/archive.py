@@ -46,9 +46,13 @@ class Archive:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
         self._file, self._zip = file, zipfile.ZipFile(file)
+        self.comment = self._zip.comment
 
     def __contains__(self, key: str) -> bool:
         return f"{key}.npy" in self._zip.namelist()
+
+    def names(self) -> list[str]:
+        return [name.removesuffix(".npy") for name in self._zip.namelist()]
 
     def error(self, cause: str) -> UserError:
         return UserError(f"{self.path}: {cause}")

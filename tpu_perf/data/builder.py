@@ -22,7 +22,7 @@ from tpu_perf.data.npz import read_npz
 from tpu_perf.distinct import distinct, mean_by_id
 
 BLOCK_CONFIGS = 1024
-_FILES_PER_SHARD = {"layout": 1, "tile": 256}  # TFDS holds a whole shard in memory.
+FILES_PER_SHARD = {"layout": 1, "tile": 256}  # TFDS holds a whole shard in memory.
 _READERS = min(4, os.cpu_count() or 1)
 
 
@@ -86,7 +86,7 @@ class Tpugraphs(tfds.core.ShardBasedBuilder):
                 for key, arrays in enumerate(records, first):
                     yield key, {"name": graph.name, "arrays": safetensors.save(arrays)}
 
-        size = _FILES_PER_SHARD[self._kind]
+        size = FILES_PER_SHARD[self._kind]
         return {self._split: [partial(shard, size) for _ in range(0, len(self._files), size)]}
 
     def _read(self, path: Path) -> tuple[Graph, list[Block]]:

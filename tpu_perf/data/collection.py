@@ -19,6 +19,18 @@ def kind_of(collection: str) -> Kind:
     return "tile" if collection.startswith("tile") else "layout"
 
 
+def is_searched(collection: str) -> bool:
+    """The configs of the `default` collections come from a genetic search."""
+    return collection.endswith(":default")
+
+
+def has_damaged_labels(collection: str, name: str) -> bool:
+    """As the second-placed team of the Kaggle competition reported of these validation graphs."""
+    if name == "mlperf_bert_batch_24_2x2":
+        return collection == "layout:xla:default"
+    return collection.startswith("layout:xla") and name in ("unet_3d.4x4.bf16", "magenta_dynamic")
+
+
 def slug(collection: str) -> str:
     """The collection's name in file names: `layout_nlp_random`."""
     return collection.replace(":", "_")

@@ -1,5 +1,6 @@
 """A validated graph and its configs, in the compact form that the rest of the package uses."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -40,10 +41,18 @@ class Graph:
     options: LayoutOptions | None
     """None for a tile kernel."""
     simulated: bool = False
+    groups: Int[np.ndarray, " configurable"] | None = None
+    """Configurable nodes that always change together share a number. None if no file ties any."""
 
     @property
     def kind(self) -> Kind:
         return "tile" if self.options is None else "layout"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Names the program, whatever its file is called and whichever configs that lists."""
+        arrays = self.opcodes.astype(np.uint8), self.edges.astype(np.int32), self.dimensions
+        return hashlib.sha256(b"".join(map(np.ndarray.tobytes, arrays))).hexdigest()[:16]
 
     @cached_property
     def dimensions(self) -> Float[np.ndarray, "nodes 6"]:

@@ -1,5 +1,6 @@
 """Reads, validates and writes one TPUGraphs file."""
 
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from tpu_perf.data import schema
 from tpu_perf.data.archive import Archive, AtMost, open_archive
 from tpu_perf.data.graph import Configs, Graph, Kind, LayoutOptions
 from tpu_perf.data.options import read_options
+from tpu_perf.data.ties import tied_groups
 
 NODES = AtMost(500_000, "nodes")
 EDGES = AtMost(5_000_000, "edges")
@@ -37,11 +39,12 @@ def read_npz(
         if kind == "layout":
             configurable = _read_configurable(archive, nodes, len(runtimes))
             options, values = read_options(archive, configurable, len(runtimes))
+            groups = tied_groups(values, within=options.sizes)
         else:
             bounds = archive.numbers("config_feat", (len(runtimes), schema.TILE_FEATURES))
-            options, values = None, _as_float32(archive, "config_feat", bounds)
+            options, groups, values = None, None, _as_float32(archive, "config_feat", bounds)
         simulated = "simulated" in archive
-    graph = Graph(path.stem, features, opcodes.astype(np.uint8), edges, options, simulated)
+    graph = Graph(path.stem, features, opcodes.astype(np.uint8), edges, options, simulated, groups)
     return graph, Configs(values, runtimes, normalizers)
 
 
@@ -53,9 +56,11 @@ def graph_of(arrays: dict[str, np.ndarray], options: LayoutOptions | None) -> Gr
     )
 
 
-def write_npz(path: str | Path, arrays: dict[str, np.ndarray]) -> None:
-    with replacing(Path(path)) as partial, partial.open("wb") as file:
+def write_npz(path: str | Path, arrays: dict[str, np.ndarray], comment: bytes = b"") -> None:
+    with replacing(Path(path)) as partial, partial.open("w+b") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.comment = comment
 
 
 def _kind_of(archive: Archive, wanted: Kind | None) -> Kind:

@@ -13,9 +13,11 @@ from jaxtyping import Int
 
 from runkit import hosts
 from runkit.console import progress_bar
+from tpu_perf.data.collection import is_searched
 from tpu_perf.data.prepared import PreparedGraph
 from tpu_perf.model import buckets
-from tpu_perf.model.network import Block, Network
+from tpu_perf.model.grouped.encoder import GroupEncoder
+from tpu_perf.model.network import Block, Encoder, Network
 from tpu_perf.ranking.losses import Labels
 
 CACHE_BYTES = 256 << 20
@@ -31,11 +33,21 @@ class Example(NamedTuple):
     labels: Labels
 
 
+def encoders_of(prepared: PreparedGraph, network: Network) -> list[Encoder]:
+    """The graph's encoder, and then one from the graph alone if the first uses frequencies."""
+    graph = prepared.graph()
+    encoder = network.encoder(graph, frequency=is_searched(prepared.collection))
+    if isinstance(encoder, GroupEncoder) and encoder.uses_frequency:
+        return [encoder, network.encoder(graph, frequency=False)]
+    return [encoder]
+
+
 class Batches:
     """Draws groups of graphs of one bucket, each with a block, and uses each group `reuse` times.
 
-    Every graph is equally likely however many configs it has, as in the metrics. Every host
-    draws the same groups, and reads and numbers only its share of each.
+    Every graph is equally likely however many configs it has, as in the metrics. One with
+    frequencies is drawn both with and without them. Every host draws the same groups, and reads
+    and numbers only its share of each.
     """
 
     def __init__(
@@ -48,17 +60,24 @@ class Batches:
         reuse: int,
         seed: int,
     ) -> None:
-        self._graphs, self._size, self._length = graphs, size, length
+        self._size, self._length = size, length
         self._reuse, self._seed = reuse, seed
         self._share = hosts.share(size)
         parts = sum(-(-graph.entry.configs // length) for graph in graphs)
         self.steps_per_epoch = -(-parts * reuse // size)
         """Steps that draw as many distinct configs as the collection has, `reuse` times each."""
-        self._encoders = [network.encoder(g.graph()) for g in progress_bar(graphs, desc="encoding")]
+        self._graphs, self.encoders = zip(
+            *(
+                (graph, encoder)
+                for graph in progress_bar(graphs, desc="encoding")
+                for encoder in encoders_of(graph, network)
+            ),
+            strict=True,
+        )
         self._numbered = cached(LRUCache(CACHE_BYTES, _bytes))(self._number)
         self._group = lru_cache(SPACING * reuse + 1)(self._draw_group)
 
-        indices = progress_bar(range(len(graphs)), desc="planning shapes")
+        indices = progress_bar(range(len(self._graphs)), desc="planning shapes")
         blocks = (self._numbered(index, 0, 0)[0] for index in indices)
         samples, work = zip(
             *((buckets.sizes_of(b), buckets.work_of(b)) for b in blocks), strict=True
@@ -102,7 +121,7 @@ class Batches:
         stored = self._graphs[index].block(block)
         # The last part wraps round, so that every part is full.
         rows = np.roll(np.arange(len(stored.values)), -part * self._length)[: self._length]
-        numbered, count = self._encoders[index].block(stored.values[rows], self._length)
+        numbered, count = self.encoders[index].block(stored.values[rows], self._length)
         return numbered, Labels.of(stored.merged_seconds()[rows[:count]], self._length)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from runkit import hosts
 from runkit.console import say
 from runkit.errors import UserError
+from runkit.files import local_path
 from runkit.settings import load_recipe
 from tpu_perf.data.collection import COLLECTIONS, slug
 from tpu_perf.data.source import find_files
@@ -26,7 +27,7 @@ def kaggle(
     transfer: bool = False,
 ) -> dict[str, Any]:
     """Each collection gets a run in `out` and an equal share of `max_minutes`. Resumable."""
-    plans = {}
+    plans, out = {}, local_path(out)
     for collection in COLLECTIONS:
         recipe = load_recipe(TrainSettings, Path(recipes) / f"{slug(collection)}.toml")
         if data is None or find_files(data, collection, ["train"], optional=["train"])[0]:
@@ -40,9 +41,9 @@ def kaggle(
     for collection, settings in plans.items():
         minutes = settings.loop.max_minutes if max_minutes is None else max_minutes / len(plans)
         loop = replace(settings.loop, seed=seed, max_minutes=minutes)
-        runs[collection] = train(replace(settings, loop=loop), data, Path(out) / slug(collection))
+        runs[collection] = train(replace(settings, loop=loop), data, out / slug(collection))
     paths = [run["run"] for run in runs.values()]
-    file = Path(out) / "submission.csv"
+    file = out / "submission.csv"
     submission = hosts.on_leader(submit)(paths, data, file, transfer=transfer)
     validation = {name: run["collections"][name] for name, run in runs.items()}
     return submission | {"collections": validation}

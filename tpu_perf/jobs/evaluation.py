@@ -1,4 +1,4 @@
-"""Measures trained runs on a labelled split."""
+"""Measures trained runs, or the user's own scores, on a labelled split."""
 
 import json
 from collections.abc import Sequence
@@ -7,64 +7,110 @@ from typing import Any
 
 import numpy as np
 
-from runkit.console import progress_bar
+from runkit.console import progress_bar, say
 from runkit.errors import UserError
 from runkit.files import within_limit
-from tpu_perf.data.collection import Split, kind_of
+from tpu_perf.data.collection import COLLECTIONS, Split, is_searched, kind_of, slug
 from tpu_perf.data.folds import program_of
 from tpu_perf.data.npz import read_npz
 from tpu_perf.data.source import find_files
 from tpu_perf.distinct import distinct
+from tpu_perf.jobs.own_scores import ScoreSource, one_source
 from tpu_perf.jobs.report import GraphResult, ScoredRows, report
-from tpu_perf.jobs.scoring import Ensemble, Ranker, Runs, trained_on
+from tpu_perf.jobs.scoring import Ensemble, Runs, trained_on
+
+type RowLists = dict[str, np.ndarray]
 
 
 def evaluate(
-    runs: Runs,
+    runs: Runs = (),
     data: str | Path | None = None,
     split: Split = "valid",
     collections: Sequence[str] = (),
     rows: str | Path | None = None,
+    *,
+    scores: ScoreSource | None = None,
 ) -> dict[str, Any]:
-    """Metrics on the raw rows of `split`, by default of the collections that the runs trained on.
+    """Metrics on the raw rows of a split: for each graph, for each collection and overall.
 
-    A cross-validation fold scores only the train and valid programs that it held out. `rows` is a
-    JSON file that lists, for each graph's name, the row numbers to score.
+    Args:
+        runs: One run, or several to ensemble. A fold scores only the train and valid programs
+            that it held out.
+        data: The folder of TPUGraphs files. By default they are downloaded.
+        split: It must have labels.
+        collections: By default, those that the runs trained on, or that `scores` covers.
+        rows: A JSON file that lists the row numbers to score for each graph of one collection, or
+            a folder of such files with names like xla_default.json.
+        scores: The user's own, in place of `runs`.
     """
-    ensemble = Ensemble.load(runs)
-    own = sorted({name for member in ensemble.members for name in member.settings.collection})
-    chosen_rows = _read_rows(Path(rows)) if rows else None
-    results, simulated = [], ensemble.simulated
-    for collection in collections or own:
+    own = one_source(runs, scores)
+    ensemble = None if own else Ensemble.load(runs)
+    collections = collections or (own or ensemble).collections  # type: ignore[union-attr]
+    chosen = _rows_by_collection(Path(rows), collections) if rows else dict.fromkeys(collections)
+    results, paths, simulated = [], [], bool(ensemble and ensemble.simulated)
+    for collection, row_lists in chosen.items():
         (files,) = find_files(data, collection, [split])
-        if kind_of(collection) != ensemble.kind:
+        if ensemble and kind_of(collection) != ensemble.kind:
             raise UserError(
                 f"{files[0]}: {collection} data, but the run is for {ensemble.kind} data"
             )
-        members = trained_on(ensemble.members, collection) or ensemble.members
         for path in progress_bar(files, desc=f"evaluating {collection}"):
-            program = program_of(collection, path.stem)
-            fair = [member for member in members if split == "test" or _may_score(member, program)]
-            if not fair:
+            fair = _fair_members(ensemble, collection, split, path) if ensemble else None
+            if not (fair or own):
                 continue
-            graph, configs = read_npz(path, ensemble.kind, labelled=True)
-            if chosen_rows is not None:
-                configs = configs.take(_rows_of(path, chosen_rows, len(configs.values)))
-            scores = Ensemble(fair).score(graph, configs.values)
-            scored = ScoredRows(scores, configs.seconds, distinct(configs.values).ids)
-            results.append(GraphResult.of(collection, graph.name, scored, ensemble.gives_seconds))
+            graph, configs = read_npz(path, kind_of(collection), labelled=True)
+            count = len(configs.values)
+            taken = np.arange(count) if row_lists is None else _rows_of(path, row_lists, count)
+            configs = configs.take(taken)
+            if own:
+                first, *others = [own.of(collection, graph.name, count)[taken]]
+            elif fair:
+                first, *others = fair.score_both_ways(
+                    graph, configs.values, is_searched(collection)
+                )
+            scored = ScoredRows(first, configs.seconds, distinct(configs.values).ids, *others)
+            gives_seconds = bool(ensemble and ensemble.gives_seconds)
+            results.append(GraphResult.of(collection, graph.name, scored, gives_seconds))
+            paths.append(path)
             simulated |= graph.simulated
-    if not results:
+    if ensemble and not results:
         raise UserError(f"{ensemble.members[0].run.path}: this fold held out no program of {split}")
-    return report(results) | {"split": split, "simulated": simulated}
+    metrics = report(results)
+    for entry, path in zip(metrics["graphs"], paths, strict=True):
+        entry["file"] = str(path)
+    return metrics | {"split": split, "simulated": simulated}
 
 
-def _may_score(ranker: Ranker, program: str) -> bool:
-    held_out = ranker.run.description["held_out"]
-    return held_out is None or program in held_out
+def _fair_members(ensemble: Ensemble, collection: str, split: Split, path: Path) -> Ensemble | None:
+    program, fair = program_of(collection, path.stem), []
+    for member in trained_on(ensemble.members, collection) or ensemble.members:
+        held_out = member.run.description["held_out"]
+        if split == "test" or held_out is None or program in held_out:
+            fair.append(member)
+    return Ensemble(fair) if fair else None
 
 
-def _read_rows(path: Path) -> dict[str, np.ndarray]:
+def _rows_by_collection(path: Path, collections: Sequence[str]) -> dict[str, RowLists]:
+    """Collections share their graphs' names but not their rows, so a file serves only one."""
+
+    def file_name(collection: str) -> str:
+        return f"{slug(collection).removeprefix('layout_')}.json"
+
+    if path.is_dir():
+        return {collection: _read_rows(path / file_name(collection)) for collection in collections}
+    named = [name for name in COLLECTIONS if path.name.lower().endswith(file_name(name))]
+    meant = [name for name in collections if name in (named or collections)]
+    if len(meant) != 1:
+        raise UserError(
+            f"{path}: lists the rows of {named[0] if named else 'one collection'}, and this would "
+            f"score {', '.join(collections)}; choose with --collection, or give a folder of files"
+        )
+    if len(collections) > 1:
+        say(f"scoring only {meant[0]}, whose rows {path} lists")
+    return {meant[0]: _read_rows(path)}
+
+
+def _read_rows(path: Path) -> RowLists:
     try:
         lists = json.loads(within_limit(path).read_bytes())
         return {name: np.array(rows).astype(int, casting="safe") for name, rows in lists.items()}
@@ -72,7 +118,7 @@ def _read_rows(path: Path) -> dict[str, np.ndarray]:
         raise UserError(f"{path}: not a JSON object of lists of row numbers ({error})") from None
 
 
-def _rows_of(path: Path, chosen: dict[str, np.ndarray], count: int) -> np.ndarray:
+def _rows_of(path: Path, chosen: RowLists, count: int) -> np.ndarray:
     rows = chosen.get(path.stem)
     if rows is None or rows.ndim != 1 or rows.min() < 0 or rows.max() >= count:
         raise UserError(f"{path}: --rows must list row numbers below {count} for '{path.stem}'")

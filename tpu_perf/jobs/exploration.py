@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 
 from runkit.console import progress_bar
 from runkit.errors import UserError
+from runkit.files import local_path, replacing
+from runkit.outputs import plot_path
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, slug
 from tpu_perf.data.npz import read_npz
 from tpu_perf.data.schema import OPCODE_NAMES
@@ -32,10 +34,9 @@ def explore(
         files = [path for split in splits for path in split]
         if not files:
             continue
-        tally = _Tally()
+        tally, plot = _Tally(), plot_path(local_path(out) / f"{slug(collection)}.png")
         for path in progress_bar(files, desc=f"reading {collection}"):
             tally.add(path, collection)
-        plot = Path(out) / f"{slug(collection)}.png"
         tally.draw(collection, plot)
         sizes[collection] = tally.sizes() | {"plot": str(plot)}
         simulated |= tally.simulated
@@ -92,8 +93,8 @@ class _Tally:
                 axes.stairs(counts[used[0] : used[-1] + 1], bins[used[0] : used[-1] + 2], fill=True)
             else:
                 axes.set_title("no labels")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, dpi=110)
+        with replacing(path) as partial:
+            figure.savefig(partial, format="png", dpi=110)
 
 
 def _histogram(values: np.ndarray, bins: np.ndarray) -> np.ndarray:

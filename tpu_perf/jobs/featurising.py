@@ -2,22 +2,26 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import within_limit
+from runkit.files import local_path, within_limit
+from runkit.outputs import output_path
 from runkit.rundir import Record
+from tpu_perf.data import npz
+from tpu_perf.data.archive import open_archive
 from tpu_perf.data.hlo.messages import Message
 from tpu_perf.data.hlo.nodes import Arrays, nodes_of
 from tpu_perf.data.hlo.runs import measured_arrays, tuned_modules
-from tpu_perf.data.npz import write_npz
 from tpu_perf.tuning.candidates import random_choices
 from tpu_perf.tuning.spaces import Tiles, configurable_rows, layout_arrays, options_of, space_of
 
 CONFIGS = 1000
+MARK = b"tpu_perf.featurize"
 
 
 def featurize(
@@ -43,19 +47,37 @@ def featurize(
 
 def featurize_file(file: str | Path, out: str | Path) -> Record:
     """A file of several kernels becomes a folder, which is `out` without its suffix."""
-    file, out = Path(file), Path(out)
+    file, out = Path(file), local_path(out)
     found = _arrays_in(within_limit(file).read_bytes(), file)
     paths = [out.with_suffix("") / f"{name}.npz" for name in found]
     if len(found) == 1:
         paths = [out if out.suffix.lower() == ".npz" else out / paths[0].name]
+    for path, arrays in zip(paths, found.values(), strict=True):
+        is_replaceable = partial(_loses_nothing_to, arrays)
+        output_path(path, "an earlier result of featurize", is_replaceable, inputs=[file])
     files = {}
     for path, arrays in zip(paths, found.values(), strict=True):
-        write_npz(path, arrays)
+        npz.write_npz(path, arrays, comment=MARK)
         files[str(path)] = {
             "nodes": len(arrays["node_feat"]),
             "configs": len(arrays["config_runtime"]),
         }
     return {"files": files}
+
+
+def _loses_nothing_to(arrays: Arrays, path: Path) -> bool:
+    """Measurements may be replaced only by themselves, and a test file's configs likewise."""
+    try:
+        with open_archive(path) as archive:
+            runtimes = archive.integers("config_runtime", (npz.CONFIGS,))
+            nodes = archive.integers("node_opcode", (npz.NODES,))
+            is_ours = archive.comment == MARK
+    except UserError:
+        return False
+    same = np.array_equal(nodes, arrays["node_opcode"])
+    return (is_ours and not runtimes.any()) or (
+        same and np.array_equal(runtimes, arrays["config_runtime"])
+    )
 
 
 def _arrays_in(data: bytes, source: object) -> dict[str, Arrays]:

@@ -1,52 +1,31 @@
 """Scores configs with a trained run."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from runkit.errors import UserError
-from runkit.rundir import MANIFEST, RunDirectory
+from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import parse
 from tpu_perf.data.collection import kind_of
 from tpu_perf.data.graph import Graph, Kind
 from tpu_perf.data.npz import read_npz
-from tpu_perf.model import buckets
-from tpu_perf.model.network import Block, Encoder, Network, trainable
+from tpu_perf.data.ties import tied_groups
+from tpu_perf.jobs.scorer import Scorer, Scores
+from tpu_perf.model.grouped.encoder import GroupEncoder
+from tpu_perf.model.grouped.frequency import shows_a_search
+from tpu_perf.model.grouped.groups import Groups
+from tpu_perf.model.grouped.table import CostTable, Trust
+from tpu_perf.model.network import Network, trainable
 from tpu_perf.settings import TrainSettings
 
 SYSTEM = "tpu_perf"
 
-type Scores = Float[np.ndarray, " configs"]
 type Runs = str | Path | Sequence[str | Path]
-
-
-class Scorer:
-    """Runs a network over any number of configs, in blocks of a few shapes."""
-
-    def __init__(self, network: Network, shapes: Sequence[buckets.Sizes] = ()) -> None:
-        self.network = network
-        self._shapes = buckets.GrowingShapes(shapes)
-        self._forward = jax.jit(network.scores)
-
-    def blocks(self, encoder: Encoder, configs: np.ndarray) -> Iterator[tuple[Block, int]]:
-        while len(configs):
-            block, count = encoder.block(configs)
-            yield buckets.pad(block, self._shapes.choose(buckets.sizes_of(block))), count
-            configs = configs[count:]
-
-    def score_blocks(self, params: Any, blocks: Iterable[tuple[Block, int]]) -> Scores:
-        """The device scores one block while the host makes the next."""
-        pending: list[tuple[jax.Array, int]] = []
-        for block, count in blocks:
-            if pending:
-                pending[-1][0].block_until_ready()
-            pending.append((self._forward(params, block), count))
-        return np.concatenate([np.asarray(scores, float)[:count] for scores, count in pending])
 
 
 @dataclass(frozen=True)
@@ -57,6 +36,7 @@ class Ranker:
     settings: TrainSettings
     scorer: Scorer
     params: Any
+    trust: Trust
 
     @classmethod
     def load(cls, path: str | Path) -> "Ranker":
@@ -64,21 +44,43 @@ class Ranker:
         settings = parse(TrainSettings, run.description["settings"], run.path / MANIFEST)
         network = Network(kind_of(settings.collection[0]), settings.model)
         params = jax.device_put(run.best_params(trainable(network.initial_params))["network"])
-        return cls(run, settings, Scorer(network), params)
+        return cls(run, settings, Scorer(network), params, trust_in(run.best_record() or {}))
 
     @property
     def kind(self) -> Kind:
         return self.scorer.network.kind
 
-    def score(self, graph: Graph, configs: np.ndarray) -> Scores:
-        blocks = self.scorer.blocks(self.scorer.network.encoder(graph), configs)
-        return self.scorer.score_blocks(self.params, blocks)
+    @property
+    def is_grouped(self) -> bool:
+        return self.scorer.network.is_grouped
 
-    def state_costs(self, block: Block) -> Float[np.ndarray, " states"]:
-        """Of a layout run with the sum readout."""
-        costs = jax.jit(lambda params, block: self.scorer.network.module(params).state_costs(block))
-        padded = buckets.pad(block, buckets.GrowingShapes().choose(buckets.sizes_of(block)))
-        return np.asarray(costs(self.params, padded), float)
+    @property
+    def needs_frequency(self) -> bool:
+        """A per-node network that trained on frequencies has no graph-only mode."""
+        asked = self.kind == "layout" and self.settings.model.candidate_frequency
+        return bool(asked) and not self.is_grouped
+
+    def score(self, graph: Graph, configs: np.ndarray, frequency: bool = False) -> Scores:
+        """Lower is faster. `frequency` allows the use of the options' frequencies in the file."""
+        if self.is_grouped and graph.groups is not None:
+            # These configs may part ops that the graph's own file ties.
+            groups = tied_groups(configs, within=graph.groups)
+            graph = graph if np.array_equal(groups, graph.groups) else replace(graph, groups=groups)
+        encoder = self.scorer.network.encoder(graph, frequency)
+        return self.scorer.score(self.params, self.trust, encoder, configs)
+
+    def table(self, graph: Graph, frequency: bool = False) -> CostTable:
+        """Of a run with the group network."""
+        encoder = self.scorer.network.encoder(graph, frequency)
+        assert isinstance(encoder, GroupEncoder)
+        return self.scorer.table(self.params, self.trust, encoder)
+
+
+def trust_in(best_record: Record) -> Trust:
+    """A group network's best weights are stored with their trust and their programs."""
+    if "programs" not in best_record:
+        return Trust()
+    return Trust(best_record["validation"]["trust"], frozenset(best_record["programs"]))
 
 
 def load_rankers(runs: Runs) -> list[Ranker]:
@@ -111,24 +113,53 @@ class Ensemble:
     def load(cls, runs: Runs) -> "Ensemble":
         return cls(load_rankers(runs))
 
-    def score(self, graph: Graph, configs: np.ndarray) -> Scores:
+    @property
+    def collections(self) -> list[str]:
+        return sorted({name for member in self.members for name in member.settings.collection})
+
+    def allows_frequency(self, graph_only: bool) -> bool:
+        """Refuses `graph_only` where a member has no such mode."""
+        for member in self.members:
+            if graph_only and member.needs_frequency:
+                raise UserError(
+                    f"{member.run.path}: its network always uses frequencies; train a run with "
+                    "the group network for --graph-only"
+                )
+        return not graph_only
+
+    def uses_frequency(self, graph: Graph) -> bool:
+        """Whether allowing frequencies changes this graph's scores."""
+        learned = any(m.is_grouped and m.settings.model.candidate_frequency for m in self.members)
+        return learned and shows_a_search(Groups(graph))
+
+    def score(self, graph: Graph, configs: np.ndarray, frequency: bool = False) -> Scores:
         """Lower is faster. Only runs that predict seconds share a scale; others vote by rank."""
-        scores = [member.score(graph, configs) for member in self.members]
+        scores = [member.score(graph, configs, frequency) for member in self.members]
         if len(scores) > 1 and not self.gives_seconds:
             scores = [np.searchsorted(np.sort(own), own) / len(own) for own in scores]
         return np.mean(scores, axis=0)
 
-    def predict(self, file: str | Path) -> dict[str, Any]:
+    def score_both_ways(self, graph: Graph, configs: np.ndarray, frequency: bool) -> list[Scores]:
+        """The scores, and then those from the graph alone if they differ."""
+        modes = [True, False] if frequency and self.uses_frequency(graph) else [False]
+        return [self.score(graph, configs, mode) for mode in modes]
+
+    def predict(self, file: str | Path, graph_only: bool = False) -> dict[str, Any]:
         graph, configs = read_npz(file, self.kind)
-        scores = self.score(graph, configs.values)
+        frequency = self.allows_frequency(graph_only) and self.uses_frequency(graph)
+        scores = self.score(graph, configs.values, frequency)
         result = {
             "scores": scores.tolist(),
             "ranking": np.argsort(scores, kind="stable").tolist(),
+            "used_frequency": frequency or any(member.needs_frequency for member in self.members),
             "simulated": self.simulated or graph.simulated,
         }
         return result | ({"runtime_seconds": np.exp(scores).tolist()} if self.gives_seconds else {})
 
 
-def predict(runs: Runs, file: str | Path) -> dict[str, Any]:
-    """`scores` for each row of the file, lower being faster, and the rows' `ranking`."""
-    return Ensemble.load(runs).predict(file)
+def predict(runs: Runs, file: str | Path, graph_only: bool = False) -> dict[str, Any]:
+    """`scores` for each row of the file, lower being faster, and the rows' `ranking`.
+
+    A run that learned frequencies uses them if the file comes from a search, unless `graph_only`.
+    """
+    return Ensemble.load(runs).predict(file, graph_only)

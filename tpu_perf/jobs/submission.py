@@ -8,32 +8,42 @@ import numpy as np
 
 from runkit.console import progress_bar, say
 from runkit.errors import UserError
-from tpu_perf.data.collection import COLLECTIONS, kind_of
+from runkit.outputs import output_path
+from tpu_perf.data.collection import COLLECTIONS, is_searched, kind_of
 from tpu_perf.data.npz import read_npz
 from tpu_perf.data.source import find_files
+from tpu_perf.jobs.own_scores import ScoreSource, one_source
 from tpu_perf.jobs.scoring import Ensemble, Ranker, Runs, load_rankers, trained_on
-from tpu_perf.ranking.kaggle_csv import collection_of, read_sample_ids, sample_id, write_submission
+from tpu_perf.ranking.kaggle_csv import (
+    collection_of,
+    is_submission,
+    read_sample_ids,
+    sample_id,
+    write_submission,
+)
 
 SAMPLE = "sample_submission.csv"
 
 
 def submit(
-    runs: Runs,
+    runs: Runs = (),
     data: str | Path | None = None,
     out: str | Path = "submission.csv",
     *,
     transfer: bool = False,
     sample: str | Path | None = None,
+    scores: ScoreSource | None = None,
 ) -> dict[str, Any]:
     """Write a row for each test graph that has a run. Runs of one collection are ensembled.
 
     With `transfer`, a layout collection that has no run is scored by the other layout runs.
-    The result lists the collections and sample IDs left without a prediction.
+    `scores` are the user's own, in place of `runs`. The result lists the collections and sample IDs
+    left without a prediction.
     """
-    rankers, out = load_rankers(runs), Path(out)
     sample = Path(sample) if sample else _find_sample(data)
-    if sample and sample.resolve() == out.resolve():
-        raise UserError(f"{out}: is the sample submission; choose another --out")
+    out = output_path(out, "a submission", is_submission, inputs=[sample])
+    own = one_source(runs, scores)
+    rankers = [] if own else load_rankers(runs)
     expected = read_sample_ids(sample) if sample else []
 
     rankings: dict[str, np.ndarray] = {}
@@ -41,26 +51,33 @@ def submit(
     scored_by, unscored, simulated = {}, [], False
     for collection in COLLECTIONS:
         members = trained_on(rankers, collection) or (_stand_ins(rankers, collection) * transfer)
-        needed = members or data is not None  # Never download a collection only to skip it.
+        covered = collection in own.collections if own else bool(members)
+        needed = covered or data is not None  # Never download a collection only to skip it.
         files = find_files(data, collection, ["test"], optional=["test"])[0] if needed else []
-        if not members:
+        if not covered:
             hint = " (--transfer would use another)" * bool(_stand_ins(rankers, collection))
-            missing[collection] = "no run for it" + hint
+            missing[collection] = "no scores for it" if own else "no run for it" + hint
             unscored += [sample_id(collection, path.stem) for path in files]
-        elif not files:
+            continue
+        if not files:
             missing[collection] = "no test files"
-        else:
-            ensemble = Ensemble(members)
-            scored_by[collection] = [str(member.run.path) for member in members]
-            if not trained_on(members, collection):
-                say(f"note: {collection} is transferred from {', '.join(scored_by[collection])}")
-            for path in progress_bar(files, desc=f"scoring {collection}"):
-                graph, configs = read_npz(path, ensemble.kind)
-                scores = ensemble.score(graph, configs.values)
-                rankings[sample_id(collection, graph.name)] = np.argsort(scores, kind="stable")
-                simulated |= ensemble.simulated or graph.simulated
+            continue
+        scored_by[collection] = [own.name] if own else [str(member.run.path) for member in members]
+        if members and not trained_on(members, collection):
+            say(f"note: {collection} is transferred from {', '.join(scored_by[collection])}")
+        for path in progress_bar(files, desc=f"scoring {collection}"):
+            graph, configs = read_npz(path, kind_of(collection))
+            if own:
+                found = own.of(collection, graph.name, len(configs.values))
+            else:
+                ensemble = Ensemble(members)
+                found = ensemble.score(graph, configs.values, is_searched(collection))
+                simulated |= ensemble.simulated
+            rankings[sample_id(collection, graph.name)] = np.argsort(found, kind="stable")
+            simulated |= graph.simulated
     if not rankings:
-        raise UserError(f"{data}: has no test files for the collections that these runs trained on")
+        covers = "these scores cover" if own else "these runs trained on"
+        raise UserError(f"{data}: has no test files for the collections that {covers}")
 
     write_submission(out, rankings)
     written = {key.lower() for key in rankings}

@@ -1,7 +1,9 @@
 """Trains a ranker into a run directory."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,50 +14,62 @@ from runkit import hosts
 from runkit.console import say
 from runkit.devices import data_mesh
 from runkit.errors import UserError
+from runkit.files import local_path
 from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
-from tpu_perf.data.collection import COLLECTIONS, kind_of, slug
+from tpu_perf.data.collection import kind_of, slug
 from tpu_perf.data.dataset import Dataset
 from tpu_perf.jobs.batches import Batches
+from tpu_perf.jobs.defaults import with_batch_shape, with_model
 from tpu_perf.jobs.objective import batch_loss
-from tpu_perf.jobs.scoring import SYSTEM, Ranker, Scorer
+from tpu_perf.jobs.scorer import Scorer
+from tpu_perf.jobs.scoring import SYSTEM, Ranker, trust_in
 from tpu_perf.jobs.validation import Validation
+from tpu_perf.model.grouped.table import Trust, default_trust
 from tpu_perf.model.network import Network, trainable
 from tpu_perf.ranking.metrics import mean_metrics
 from tpu_perf.settings import TrainSettings
 
-BATCH_SHAPE = {"layout": (4, 1024), "tile": (32, 128)}
-"""Default graphs per step and configs per graph."""
 MIN_STEPS = 1000
 """With no limit given, a run lasts one epoch or this many steps, whichever is longer."""
 
 
+TRUSTS = 0, 0.125, 0.25, 0.5, 1
+PROGRAMS_TO_CHOOSE_TRUST = 5
+
+
 @hosts.together()
 def train(
-    settings: TrainSettings, data: str | Path | None = None, out: str | Path | None = None
+    settings: TrainSettings,
+    data: str | Path | None = None,
+    out: str | Path | None = None,
+    *,
+    extend: bool = False,
 ) -> Record:
-    """Train or resume the run in `out`, and return its metrics on the validation split.
+    """Train or resume a run, and return its metrics on the validation split.
 
-    With no `data`, the collection is downloaded. A finished run is returned as it is.
+    Args:
+        settings: What to train, and for how long.
+        data: The folder of TPUGraphs files. By default they are downloaded.
+        out: The run directory. A finished run is returned as it is.
+        extend: Go on with the run in `out` until the larger `steps` or `max_minutes` given.
     """
-    settings = _consistent(checked(settings))
-    path = Path(out or Path("runs") / "+".join(map(slug, settings.collection)))
+    settings = with_batch_shape(checked(settings))
+    path = local_path(out or Path("runs") / "+".join(map(slug, settings.collection)))
     start = _starting_run(settings)
-    if start:
-        settings = replace(settings, model=start.settings.model)
+    settings = with_model(settings, start, path)
     dataset = Dataset.load(settings.collection, data)
+    train_run = partial(_train_run, start=start, extend=extend)
     if settings.folds is None:
-        return _train_run(settings, dataset.with_validation(), start, path)
+        return train_run(settings, dataset.with_validation(), path)
     if settings.fold is not None:
-        return _train_run(settings, dataset.fold(settings.folds, settings.fold), start, path)
+        return train_run(settings, dataset.fold(settings.folds, settings.fold), path)
 
     if path.exists() and not all(entry.name.startswith("fold-") for entry in path.iterdir()):
         raise UserError(f"{path}: holds other files; choose a new or empty --out for the folds")
     folds = [
-        _train_run(
-            replace(settings, fold=n), dataset.fold(settings.folds, n), start, path / f"fold-{n}"
-        )
+        train_run(replace(settings, fold=n), dataset.fold(settings.folds, n), path / f"fold-{n}")
         for n in range(settings.folds)
     ]
     collections = {
@@ -72,22 +86,6 @@ def train(
     }
 
 
-def _consistent(settings: TrainSettings) -> TrainSettings:
-    if not settings.collection:
-        raise UserError(f"--collection is needed; choose from {', '.join(COLLECTIONS)}")
-    if len(set(map(kind_of, settings.collection))) > 1:
-        raise UserError("--collection mixes tile and layout; train a run for each kind")
-    if settings.fold is not None and settings.fold >= (settings.folds or 0):
-        raise UserError(f"--fold {settings.fold} needs --folds above it; folds count from 0")
-    graphs, configs = BATCH_SHAPE[kind_of(settings.collection[0])]
-    return replace(
-        settings,
-        collection=tuple(sorted(set(settings.collection))),
-        graphs_per_step=settings.graphs_per_step or graphs,
-        configs_per_graph=settings.configs_per_graph or configs,
-    )
-
-
 def _starting_run(settings: TrainSettings) -> Ranker | None:
     start = Ranker.load(settings.init_from) if settings.init_from else None
     if start and start.kind != kind_of(settings.collection[0]):
@@ -100,17 +98,17 @@ def _starting_run(settings: TrainSettings) -> Ranker | None:
 
 
 def _train_run(
-    settings: TrainSettings, dataset: Dataset, start: Ranker | None, path: Path
+    settings: TrainSettings, dataset: Dataset, path: Path, start: Ranker | None, extend: bool
 ) -> Record:
     simulated = dataset.simulated or bool(start and start.run.description["simulated"])
     description = {
         "settings": as_plain(replace(settings, init_from=None)),
         "data": dataset.fingerprint,
-        "initial_weights": _digest(start.params) if start else None,
+        "initial_weights": digest_of(start.params) if start else None,
         "held_out": dataset.held_out,
         "simulated": simulated,
     }
-    with RunDirectory.claim(path, SYSTEM, description) as run:
+    with RunDirectory.claim(path, SYSTEM, description, extend=extend) as run:
         summary = run.summary()
         if summary is None:
             summary = _fit(settings, dataset, start, run) | {"simulated": simulated}
@@ -140,24 +138,48 @@ def _fit(
     if loop.steps is None and loop.max_minutes is None:
         loop = replace(loop, steps=max(MIN_STEPS, batches.steps_per_epoch) if graphs else 1)
     validation = Validation(dataset.valid, Scorer(network, batches.shapes), settings.loss == "mse")
+    programs = set(start.trust.trained_on if start else ())
+    programs |= {encoder.program for encoder in batches.encoders if network.is_grouped}
+    trusts = _trusts(settings, programs, validation.programs - programs)
+
+    def validate(params: Any) -> Record:
+        if not network.is_grouped:
+            return validation.on_sample(params["network"], Trust())
+        tried = [
+            validation.on_sample(params["network"], Trust(trust, programs)) | {"trust": trust}
+            for trust in trusts
+        ]
+        return max(tried, key=lambda metrics: validation.merit(metrics) or 0)
+
     task = Task(
         title=" + ".join(settings.collection) + " (simulated)" * run.description["simulated"],
         params=trainable(start.params if start else network.initial_params),
         loss=batch_loss(network, settings.loss),
         batch=batches,
-        validate=lambda params: validation.on_sample(params["network"]),
-        merit=lambda metrics: (
-            -metrics["runtime_error"] if settings.loss == "mse" else metrics["opa"]
-        ),
+        validate=validate,
+        merit=validation.merit,
         in_one_shape=batches.in_one_shape,
+        metadata={"programs": sorted(programs)} if network.is_grouped else {},
     )
     outcome = fit(task, loop, run, mesh)
     best = jax.device_put(run.best_params(task.params)["network"])
+    trust = trust_in(run.best_record() or {})
+    metrics = hosts.on_leader(validation.in_full)(best, trust)
+    if network.is_grouped:
+        outcome["trust"] = trust.on_new_programs
     epochs = outcome["steps"] / batches.steps_per_epoch
-    metrics = hosts.on_leader(validation.in_full)(best)
     return metrics | outcome | {"epochs": epochs, "buckets": len(batches.shapes)}
 
 
-def _digest(params: Any) -> str:
+def _trusts(settings: TrainSettings, trained_on: set[str], new: set[str]) -> Sequence[float]:
+    """Those that validation chooses among. A few programs would choose by chance."""
+    if settings.trust is not None:
+        return [settings.trust]
+    if settings.loss == "mse":
+        return [1]  # The prior's costs are not in seconds.
+    return TRUSTS if len(new) >= PROGRAMS_TO_CHOOSE_TRUST else [default_trust(len(trained_on))]
+
+
+def digest_of(params: Any) -> str:
     leaves = jax.tree.leaves(params)
     return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).hexdigest()[:16]

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from runkit.console import progress_bar
+from runkit.console import progress_bar, say
 from tpu_perf.data.builder import Block
+from tpu_perf.data.collection import has_damaged_labels
 from tpu_perf.data.graph import target_seconds
 from tpu_perf.data.prepared import PreparedGraph
+from tpu_perf.jobs.batches import encoders_of
 from tpu_perf.jobs.report import GraphResult, ScoredRows, overall, report
-from tpu_perf.jobs.scoring import Scorer
+from tpu_perf.jobs.scorer import Scorer, Scores
+from tpu_perf.model.grouped.encoder import GroupEncoder
+from tpu_perf.model.grouped.table import Trust
 from tpu_perf.ranking.metrics import Metrics
 
 
@@ -18,45 +22,70 @@ class Validation:
     def __init__(
         self, graphs: Sequence[PreparedGraph], scorer: Scorer, gives_seconds: bool
     ) -> None:
-        self._graphs, self._scorer, self._gives_seconds = graphs, scorer, gives_seconds
-        self._encoders = [scorer.network.encoder(graph.graph()) for graph in graphs]
-        self._samples = [graph.block(0) for graph in graphs]
-        self._numbered = [
-            list(scorer.blocks(encoder, sample.values))
-            for encoder, sample in zip(self._encoders, self._samples, strict=True)
-        ]
+        self._scorer, self._gives_seconds = scorer, gives_seconds
+        self._encoders = {graph: encoders_of(graph, scorer.network) for graph in graphs}
+        self._sound = with_sound_labels(graphs)
+        self._samples = {}
+        for graph in self._sound or graphs:
+            sample = graph.block(0)
+            scorings = [scorer.bind(encoder, sample.values) for encoder in self._encoders[graph]]
+            self._samples[graph] = sample, scorings
 
-    def on_sample(self, params: Any) -> Metrics:
-        """On one block of each graph, which is numbered only once."""
+    @property
+    def programs(self) -> set[str]:
+        """The fingerprints of those that may choose a group network's trust."""
+        encoders = (self._encoders[graph][0] for graph in self._sound)
+        return {encoder.program for encoder in encoders if isinstance(encoder, GroupEncoder)}
+
+    def merit(self, metrics: Metrics) -> float | None:
+        """Higher is better. With no sound labels there is none, and the last weights are kept."""
+        if not self._sound:
+            return None
+        if self._gives_seconds:
+            return -(metrics["runtime_error"] or 0)
+        taus = [metrics.get("kendall_tau"), metrics.get("graph_only_tau")]
+        return sum(tau for tau in taus if tau is not None)
+
+    def on_sample(self, params: Any, trust: Trust) -> Metrics:
+        """On one block of each graph."""
         results = []
-        for graph, sample, blocks in zip(self._graphs, self._samples, self._numbered, strict=True):
-            results.append(
-                self._result(graph, [(sample, self._scorer.score_blocks(params, blocks))])
-            )
+        for graph, (sample, scorings) in self._samples.items():
+            scored = sample, [scoring(params, trust) for scoring in scorings]
+            results.append(result_of(graph, [scored], self._gives_seconds))
         return overall(results)
 
-    def in_full(self, params: Any) -> dict[str, Any]:
+    def in_full(self, params: Any, trust: Trust) -> dict[str, Any]:
         results = []
-        graphs = progress_bar(self._graphs, desc="validating")
-        for graph, encoder in zip(graphs, self._encoders, strict=True):
+        for graph, encoders in progress_bar(self._encoders.items(), desc="validating"):
             scored = (
                 (
                     block,
-                    self._scorer.score_blocks(params, self._scorer.blocks(encoder, block.values)),
+                    [self._scorer.score(params, trust, each, block.values) for each in encoders],
                 )
                 for block in map(graph.block, range(graph.entry.blocks))
             )
-            results.append(self._result(graph, scored))
+            results.append(result_of(graph, scored, self._gives_seconds))
         return report(results)
 
-    def _result(
-        self, graph: PreparedGraph, scored: Iterable[tuple[Block, np.ndarray]]
-    ) -> GraphResult:
-        columns, configs_before = [], 0
-        for block, scores in scored:
-            rows = block.config_of_row
-            columns.append((scores[rows], block.runtimes, block.normalizers, rows + configs_before))
-            configs_before += len(scores)
-        scores, runtimes, normalizers, configs = map(np.concatenate, zip(*columns, strict=True))
-        scored_rows = ScoredRows(scores, target_seconds(runtimes, normalizers), configs)
-        return GraphResult.of(graph.collection, graph.entry.name, scored_rows, self._gives_seconds)
+
+def with_sound_labels(graphs: Sequence[PreparedGraph]) -> list[PreparedGraph]:
+    damaged = [graph for graph in graphs if has_damaged_labels(graph.collection, graph.entry.name)]
+    if names := ", ".join(sorted({graph.entry.name for graph in damaged})):
+        say(f"known damaged labels, which will not choose the model: {names}")
+    return [graph for graph in graphs if graph not in damaged]
+
+
+def result_of(
+    graph: PreparedGraph, scored: Iterable[tuple[Block, list[Scores]]], gives_seconds: bool
+) -> GraphResult:
+    """Each block has its scores, and then any from the graph alone."""
+    columns, configs_before = [], 0
+    for block, scores in scored:
+        rows = block.config_of_row
+        by_row = np.column_stack(scores)[rows]
+        columns.append((by_row, block.runtimes, block.normalizers, rows + configs_before))
+        configs_before += len(block.values)
+    by_row, runtimes, normalizers, configs = map(np.concatenate, zip(*columns, strict=True))
+    own, *graph_only = by_row.T
+    scored_rows = ScoredRows(own, target_seconds(runtimes, normalizers), configs, *graph_only)
+    return GraphResult.of(graph.collection, graph.entry.name, scored_rows, gives_seconds)

@@ -13,6 +13,7 @@ BYTES_PER_SECOND = 600e9
 FLOPS_PER_SECOND = 60e12
 LAUNCH_SECONDS = 1e-7
 
+_REGISTER = np.array([schema.LANES, schema.SUBLANES])
 _FLAGS_AND_AXES = np.r_[
     : schema.ELEMENT_TYPE.stop, schema.AXES_ATTRIBUTE, schema.CONV_AXES, schema.LAYOUT
 ]
@@ -56,18 +57,22 @@ def minor_sizes(
     return np.where(minor < 0, 1, np.maximum(graph.dimensions[tensors[:, None], minor], 1))
 
 
+def padding_of(sizes: Float[np.ndarray, "rows 2"]) -> Float[np.ndarray, "rows 2"]:
+    """The factor by which the lanes' and the sublanes' axes grow to fill whole registers."""
+    return np.ceil(sizes / _REGISTER) * _REGISTER / sizes
+
+
 def tensor_features(
     graph: Graph, tensors: np.ndarray, minor: Int[np.ndarray, "rows 2"]
 ) -> Features:
     """How tensors fill a TPU's 8 x 128 registers when `minor` are their most minor axes."""
     sizes = minor_sizes(graph, tensors, minor)
-    multiples = np.array([schema.LANES, schema.SUBLANES])
-    padding = np.log2(np.ceil(sizes / multiples) * multiples / sizes)
+    padding = np.log2(padding_of(sizes))
     from_last = graph.ranks[tensors, None] - 1 - minor
     return join(
         np.log2(sizes) / 8,
-        sizes % multiples / multiples,
-        np.minimum(sizes / multiples, 1),
+        sizes % _REGISTER / _REGISTER,
+        np.minimum(sizes / _REGISTER, 1),
         padding / 2,
         padding.sum(axis=1) / 2,
         np.log2(graph.bytes[tensors]) / 4 - 5,

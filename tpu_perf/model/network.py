@@ -8,12 +8,14 @@ from jaxtyping import Array, Float
 
 from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph, Kind, LayoutOptions
-from tpu_perf.model.layout import LayoutBlock, LayoutEncoder, LayoutNetwork
+from tpu_perf.model.grouped.encoder import GroupBlock, GroupEncoder
+from tpu_perf.model.grouped.network import GroupNetwork
+from tpu_perf.model.per_node.network import NodeBlock, NodeEncoder, NodeNetwork
 from tpu_perf.model.tile import TileBlock, TileEncoder, TileNetwork
 from tpu_perf.settings import ModelSettings
 
-type Block = LayoutBlock | TileBlock
-type Encoder = LayoutEncoder | TileEncoder
+type Block = GroupBlock | NodeBlock | TileBlock
+type Encoder = GroupEncoder | NodeEncoder | TileEncoder
 
 
 def trainable(network_params: Any) -> dict[str, Any]:
@@ -24,13 +26,18 @@ def trainable(network_params: Any) -> dict[str, Any]:
 class Network:
     def __init__(self, kind: Kind, settings: ModelSettings, seed: int = 0) -> None:
         self.kind, self.settings = kind, settings
+        self.is_grouped = kind == "layout" and settings.network == "groups"
         like: Any = self._smallest_block()
-        build = LayoutNetwork if kind == "layout" else TileNetwork
+        build = TileNetwork if kind == "tile" else GroupNetwork if self.is_grouped else NodeNetwork
         self._structure, state = nnx.split(build(like, settings, np.random.default_rng(seed)))
         self.initial_params = nnx.to_pure_dict(state)
 
-    def encoder(self, graph: Graph) -> Encoder:
-        return (LayoutEncoder if self.kind == "layout" else TileEncoder)(graph, self.settings)
+    def encoder(self, graph: Graph, frequency: bool = False) -> Encoder:
+        """`frequency` allows a group network that has learned frequencies to use them."""
+        if self.is_grouped:
+            frequency = frequency and bool(self.settings.candidate_frequency)
+            return GroupEncoder(graph, self.settings, frequency)
+        return (NodeEncoder if self.kind == "layout" else TileEncoder)(graph, self.settings)
 
     def module(self, params: Any) -> Any:
         return nnx.merge(self._structure, params)

@@ -9,6 +9,7 @@ import numpy as np
 
 from runkit.errors import UserError
 from runkit.files import replacing, within_limit
+from runkit.outputs import head_of
 from tpu_perf.data.collection import COLLECTIONS, kind_of
 
 TILE_ENTRIES = 5
@@ -30,6 +31,10 @@ def read_sample_ids(path: Path) -> list[str]:
     if not found:
         raise UserError(f"{path}: holds no IDs like tile:xla:NAME; use Kaggle's file, in UTF-8")
     return list(dict.fromkeys(identifier.lower() for identifier in found))
+
+
+def is_submission(path: Path) -> bool:
+    return head_of(path).startswith(",".join(HEADER).encode())
 
 
 def write_submission(path: Path, rankings: Mapping[str, np.ndarray]) -> None:

@@ -4,8 +4,10 @@ import itertools
 
 import numpy as np
 from jaxtyping import Float
-from scipy import linalg, special
+from scipy import special
 from scipy.spatial.distance import cdist
+
+from tpu_perf.tuning.gaussian import condition
 
 REACHES = (1.5, 3, 6)
 NOISES = (0.01, 0.06)
@@ -46,17 +48,18 @@ def _expected_improvement(
         scaled = np.sqrt(5) * distances / reach
         covariance = (1 + scaled + scaled**2 / 3) * np.exp(-scaled) + 1
         covariance += trust**2 / 4 * np.outer(ranks, ranks[known])
-        root = linalg.cholesky(covariance[known] + noise * np.eye(len(known)), lower=True)
-        surprise = linalg.solve_triangular(root, targets - trust / 2 * ranks[known], lower=True)
-        explained = linalg.solve_triangular(root, covariance.T, lower=True)
-        mean = trust / 2 * ranks + surprise @ explained
-        variance = 2 + trust**2 / 4 * ranks**2 - np.square(explained).sum(0)
-        spread = np.sqrt(np.maximum(variance, 1e-9))
+        update = condition(
+            covariance[known] + noise * np.eye(len(known)),
+            covariance.T,
+            targets - trust / 2 * ranks[known],
+        )
+        mean = trust / 2 * ranks + update.shift
+        spread = np.sqrt(np.maximum(update.variances(2 + trust**2 / 4 * ranks**2), 1e-9))
         lead = (mean[known].min() - mean) / spread
         gains.append(
             spread * (lead * special.ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
         )
-        likelihoods.append(-surprise @ surprise / 2 - np.log(root.diagonal()).sum())
+        likelihoods.append(update.log_likelihood)
     return special.softmax(likelihoods) @ np.array(gains)
 
 

@@ -50,6 +50,17 @@ def test_prepared_graphs_equal_their_files(demo, collection):
     assert "tensorflow" not in sys.modules
 
 
+@pytest.mark.parametrize("name", ["*array_record*", "dataset_info.json", "metadata.json"])
+@pytest.mark.parametrize("kept", [None, 0, 0.5])
+def test_a_damaged_cache_is_prepared_again(demo, tmp_path, name, kept):
+    files = files_of(demo, LAYOUT, "valid")
+    expected = rows_of(graph.block(0) for graph in prepare(LAYOUT, "valid", files)[0])
+    damaged = max((tmp_path / "cache").rglob(name))
+    data = damaged.read_bytes()
+    damaged.unlink() if kept is None else damaged.write_bytes(data[: int(kept * len(data))])
+    assert rows_of(graph.block(0) for graph in prepare(LAYOUT, "valid", files)[0]) == expected
+
+
 def test_a_changed_file_is_noticed_whatever_its_date(demo, tmp_path):
     source = files_of(demo, LAYOUT, "train")[0]
     path = rewrite(source, tmp_path / "graph.npz")

@@ -27,7 +27,7 @@ def step_and_arguments(demo, collection, model, loss="listmle"):
 @pytest.mark.parametrize(
     ("collection", "loss", "model"),
     [
-        ("layout:xla:random", "listmle", ModelSettings(width=24)),
+        ("layout:xla:random", "listmle", ModelSettings(network="groups", width=24)),
         ("layout:xla:random", "hinge", ModelSettings(width=24, hops=1, readout="pooled")),
         ("tile:xla", "mse", ModelSettings(width=24, hidden_dtype="bfloat16")),
     ],
@@ -42,11 +42,12 @@ def test_steps_lower_for_tpu_with_the_head_in_full_float32(demo, collection, los
     assert training.platforms == scoring.platforms == ("tpu",)
 
     text = scoring.mlir_module()
-    *_, hidden, head, output = re.findall(r"stablehlo.dot_general.*", text)
+    *earlier, hidden, head, output = re.findall(r"stablehlo.dot_general.*", text)
     for matmul in (head, output):
         assert "precision = [HIGHEST, HIGHEST]" in matmul
     assert "bf16" not in text[text.index(head) :]
-    assert ("HIGHEST" in hidden) == (model.readout == "pooled")
+    assert ("HIGHEST" in hidden) == (model.readout == "pooled" or network.is_grouped)
+    assert not any("HIGHEST" in matmul for matmul in earlier)
 
 
 def test_the_step_runs_unchanged_under_pmap(demo):

@@ -1,4 +1,6 @@
 import csv
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +50,7 @@ def test_the_sample_is_read_however_it_was_saved_and_never_overwritten(demo, lay
         b'\xef\xbb\xbfMy sample\r\n\r\nid;topconfigs\r\n"TILE:xla:0A";"0;1"\r\n;\r\n'
     )
     assert read_sample_ids(sample) == ["tile:xla:0a"]
-    with pytest.raises(UserError, match="is the sample"):
+    with pytest.raises(UserError, match="is an input"):
         submit(layout_run["run"], demo, sample, sample=sample)
 
 
@@ -60,6 +62,19 @@ def test_evaluation_needs_labels_and_can_use_the_papers_rows(tpugraphs, layout_r
         evaluate(layout_run["run"], tpugraphs / "official", rows=rows)["graphs"][0]["configs"]
         == 1000
     )
+
+
+def test_rows_are_used_only_for_their_own_collection(tpugraphs, layout_run, tmp_path):
+    both, folder = ["layout:xla:default", "layout:xla:random"], tpugraphs / "eval_indices"
+    scored = partial(evaluate, layout_run["run"], tpugraphs / "official", "valid")
+    assert list(scored(both, folder / "xla_random.json")["collections"]) == both[1:]
+    (tmp_path / "xla_default.json").write_text('{"unet_3d.4x4.bf16": [0, 1, 2]}')
+    (tmp_path / "xla_random.json").write_text('{"unet_3d.4x4.bf16": [0, 1]}')
+    assert [graph["configs"] for graph in scored(both, tmp_path)["graphs"]] == [3, 2]
+    unnamed = shutil.copy(folder / "xla_random.json", tmp_path / "rows.json")
+    for collections, rows in ((both, unnamed), (both[:1], folder / "xla_random.json")):
+        with pytest.raises(UserError, match="lists the rows of"):
+            scored(collections, rows)
 
 
 def test_explore_counts_what_the_files_hold(tpugraphs, tmp_path):

@@ -1,14 +1,14 @@
-"""The layout network the slow way: every node of one config, through `jraph.GraphNetwork`."""
+"""The per-node network the slow way: every node of one config, through `jraph.GraphNetwork`."""
 
 import jax
 import jax.numpy as jnp
 import jraph
 import numpy as np
 
-from tpu_perf.model import layout_features
 from tpu_perf.model.features import join, node_features, signed_log, transfer_seconds
 from tpu_perf.model.layers import normalise
-from tpu_perf.model.links import NO_TENSOR, find_links, port_tensors
+from tpu_perf.model.per_node.links import find_links, link_features
+from tpu_perf.model.ports import NO_TENSOR, op_seconds, option_features, port_tensors
 
 
 def plain_round(layer, nodes, senders, receivers, directions):
@@ -64,17 +64,17 @@ def plain_inputs(graph, settings, neighbours, choices):
     degrees = signed_log(neighbours.degrees[: len(ports)]) / 2
     ops = join((layouts + 1) / 3, np.zeros(len(ports)), degrees)
     if settings.shape_features:
-        ops = join(ops, layout_features.option_features(graph, tensors, by_port))
+        ops = join(ops, option_features(graph, tensors, by_port))
     if settings.graph == "links":
         links = find_links(graph, ports)
         asked, ends = by_port[links.ends, links.ports, :2], tensors[links.ends, links.ports]
-        others = layout_features.link_features(graph, links, ends, asked)
+        others = link_features(graph, links, ends, asked)
         anchors = np.column_stack([options.nodes[links.ends], links.tensors])
     else:
         fixed = np.setdiff1d(np.arange(len(graph.opcodes)), options.nodes)
         others, anchors = np.ones((len(fixed), 1)), np.column_stack([fixed] * 3)
     seconds = np.r_[
-        layout_features.op_seconds(graph, tensors).max(axis=1),
+        op_seconds(graph, tensors).max(axis=1),
         transfer_seconds(graph.bytes[anchors[:, 2]]),
     ]
     return jax.scipy.linalg.block_diag(ops, others), np.r_[tensors, anchors], seconds

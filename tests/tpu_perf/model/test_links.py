@@ -5,7 +5,8 @@ from tpu_perf.api import read_npz
 from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph
 from tpu_perf.data.simulated.programs import Program, graph_arrays
-from tpu_perf.model import links
+from tpu_perf.model.per_node import links
+from tpu_perf.model.ports import port_tensors
 
 
 def new_program():
@@ -14,7 +15,7 @@ def new_program():
 
 def links_of(program, *nodes):
     graph = Graph("", *graph_arrays(program).values(), None)
-    ports = links.port_tensors(graph, np.array(nodes))
+    ports = port_tensors(graph, np.array(nodes))
     return ports, links.find_links(graph, ports)
 
 
@@ -50,7 +51,7 @@ def test_operand_order_comes_from_shapes():
 
 def test_real_convolutions_get_the_kernel_that_their_window_describes(tpugraphs):
     graph, _ = read_npz(files_of(tpugraphs / "official", "layout:xla:default", "valid")[0])
-    ports = links.port_tensors(graph, graph.options.nodes)
+    ports = port_tensors(graph, graph.options.nodes)
     nodes, _, kernels = ports[graph.opcodes[ports[:, 0]] == schema.OPCODE["convolution"]].T
     spatial_axes = graph.features[nodes, 101:104].astype(int)
     windows = graph.features[nodes, schema.WINDOW_SIZE][:, :3]

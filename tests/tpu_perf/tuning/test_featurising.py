@@ -9,7 +9,8 @@ from runkit.errors import UserError
 from tests.helpers import command
 from tpu_perf.api import featurize, featurize_file, read_npz, write_npz
 from tpu_perf.data import schema
-from tpu_perf.model.links import find_links, port_tensors
+from tpu_perf.model.per_node.links import find_links
+from tpu_perf.model.ports import port_tensors
 
 
 def test_the_layout_proto_gives_the_official_arrays(tpugraphs, tmp_path):

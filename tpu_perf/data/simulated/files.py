@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
+from runkit.files import local_path
 from tpu_perf.data import schema
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, npz_files, split_folder
 from tpu_perf.data.npz import write_npz
@@ -13,9 +14,10 @@ from tpu_perf.data.simulated import layouts, programs, tiles
 from tpu_perf.data.simulated.programs import Program, graph_arrays
 
 PREFIX = "simulated_"
-NOISE = 0.003
+LAYOUT_NOISE, TILE_NOISE = 0.0004, 0.003
 """The standard deviation of a measurement's logarithm."""
-GENERATIONS = 8
+TEMPERATURE = 0.002
+"""The slowdown that a search usually accepts."""
 KERNELS_PER_PROGRAM = 4
 
 _FAMILIES = {
@@ -33,7 +35,7 @@ def write_demo_collection(
     collections: Sequence[str] = COLLECTIONS,
 ) -> Path:
     """Write `graphs` programs for train, valid and test. Unlike Kaggle's, test has labels."""
-    folder = Path(folder)
+    folder = local_path(folder)
     for collection in collections:
         for split, count in zip(SPLITS, graphs, strict=True):
             target = split_folder(folder / "npz", collection, split)
@@ -67,32 +69,40 @@ def _files(
     return {f"{family.__name__}_{search}": _layout_file(program, configs, search == "default")}
 
 
-def _layout_file(program: Program, configs: int, evolve: bool) -> dict[str, np.ndarray]:
-    rng = program.rng
-    options = layouts.layout_options(program)
-    sizes = [len(table) for table in options.values()]
-
-    def chosen(choices: np.ndarray) -> dict[int, np.ndarray]:
-        return {
-            node: options[node][column] for node, column in zip(options, choices.T, strict=True)
-        }
-
-    choices = rng.integers(0, sizes, (configs, len(sizes)))
-    if evolve:  # As in the `default` collections, later rows are mutants of the best so far.
-        size = -(-configs // GENERATIONS)
-        for start in range(size, configs, size):
-            best = np.argsort(layouts.layout_seconds(program, chosen(choices[:start])))[:8]
-            children = choices[start : start + size]
-            parents = choices[rng.choice(best, len(children))]
-            np.copyto(children, parents, where=rng.random(children.shape) > 0.15)
-    config = chosen(choices)
-    return graph_arrays(program) | {
-        "node_config_ids": np.array(list(options), np.int64),
-        "node_config_feat": np.stack(list(config.values()), axis=1, dtype=np.float32).reshape(
-            configs, len(options), schema.LAYOUT_SLOTS
-        ),
-        "config_runtime": _measure(layouts.layout_seconds(program, config), rng),
+def _layout_file(program: Program, configs: int, search: bool) -> dict[str, np.ndarray]:
+    rng, groups = program.rng, layouts.tied_groups(program)
+    base, sizes = layouts.base_seconds(program), [len(group.options) for group in groups]
+    choices = (
+        _searched(groups, base, configs, rng)
+        if search
+        else rng.integers(0, sizes, (configs, len(sizes)))
+    )
+    seconds = base + sum(g.seconds[column] for g, column in zip(groups, choices.T, strict=True))
+    by_node = {
+        node: group.options[column].reshape(configs, schema.LAYOUT_SLOTS)
+        for group, column in zip(groups, choices.T, strict=True)
+        for node in group.nodes
     }
+    nodes = sorted(by_node)
+    return graph_arrays(program) | {
+        "node_config_ids": np.array(nodes, np.int64),
+        "node_config_feat": np.stack([by_node[node] for node in nodes], axis=1, dtype=np.float32),
+        "config_runtime": _measure(seconds, LAYOUT_NOISE, rng),
+    }
+
+
+def _searched(
+    groups: Sequence[layouts.Group], base: float, configs: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Each row changes one group of the last row that was kept. Slower rows are seldom kept."""
+    parent = np.array([np.abs(group.seconds).argmin() for group in groups])
+    choices = np.tile(parent, (configs, 1))
+    for row, index in zip(choices[1:], rng.integers(len(groups), size=configs), strict=False):
+        seconds, row[:] = groups[index].seconds, parent
+        row[index] = (parent[index] + rng.integers(1, len(seconds))) % len(seconds)
+        if seconds[row[index]] - seconds[parent[index]] < base * rng.exponential(TEMPERATURE):
+            parent = row
+    return rng.permutation(choices)
 
 
 def _tile_file(program: Program, configs: int) -> dict[str, np.ndarray]:
@@ -101,10 +111,12 @@ def _tile_file(program: Program, configs: int) -> dict[str, np.ndarray]:
     seconds = tiles.tile_seconds(program, bounds)
     return graph_arrays(program) | {
         "config_feat": tiles.tile_features(bounds),
-        "config_runtime": _measure(seconds, program.rng),
-        "config_runtime_normalizers": _measure(np.full(configs, seconds[0]), program.rng),
+        "config_runtime": _measure(seconds, TILE_NOISE, program.rng),
+        "config_runtime_normalizers": _measure(
+            np.full(configs, seconds[0]), TILE_NOISE, program.rng
+        ),
     }
 
 
-def _measure(seconds: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return np.rint(seconds * 1e9 * rng.lognormal(0, NOISE, len(seconds))).astype(np.int64)
+def _measure(seconds: np.ndarray, noise: float, rng: np.random.Generator) -> np.ndarray:
+    return np.rint(seconds * 1e9 * rng.lognormal(0, noise, len(seconds))).astype(np.int64)

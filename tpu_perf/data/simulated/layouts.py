@@ -1,25 +1,52 @@
-"""Candidate layouts for a simulated program, and their cost on a TPU-like machine.
+"""Candidate layouts for a simulated program, and costs in the manner of the real files.
 
 The cost model is stated in docs/data.md. A layout here is a tensor's two most minor axes.
 """
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from tpu_perf.data import schema
 from tpu_perf.data.simulated.programs import Op, Program
+from tpu_perf.distinct import distinct
 
 BYTES_PER_SECOND = 600e9
 FLOPS_PER_SECOND = 60e12
 FUSED_SHARE = 0.25
 """The share of an elementwise op's memory traffic that fusion leaves."""
-CONTRACTION_PENALTY = 1.3
-"""For each operand whose contracted axis is not where the matrix unit reads it."""
+BINDS = {"convolution": (0.8, 0.25, 0.25), "dot": (0.6, 0.25, 0.25), "reshape": (0.3, 0.3, 0)}
+"""The chance that each slot matters in a group. Nothing in the graph says which do."""
+REORDERING = 0.1
+"""The usual cost of an order that is not the default, as a share of the op's time."""
+SMALL_EFFECT = 1e-3
+"""The scale of the gains and losses that half of a group's options have, as a share of runtime."""
 
-type Layouts = Int[np.ndarray, "configs 2"]
+
+class Group(NamedTuple):
+    """Ops that always take the same option."""
+
+    nodes: list[int]
+    options: Int[np.ndarray, "options 3 6"]
+    seconds: Float[np.ndarray, " options"]
+
+
+def tied_groups(program: Program) -> list[Group]:
+    """Ops of one kind, with tensors of like rank and width, form a group."""
+    options, members = layout_options(program), {}  # type: ignore[var-annotated]
+    for node in options:
+        op = program.ops[node]
+        shapes = [program.shape(tensor) for tensor in (node, *op.operands)]
+        key = op.opcode, *((len(shape), shape[-1].bit_length() // 2) for shape in shapes)
+        members.setdefault(key, []).append(node)
+    base = base_seconds(program)
+    return [
+        Group(nodes, options[nodes[0]], _option_seconds(program, nodes, options[nodes[0]], base))
+        for nodes in members.values()
+    ]
 
 
 def layout_options(program: Program) -> dict[int, Int[np.ndarray, "options 3 6"]]:
@@ -45,83 +72,44 @@ def layout_options(program: Program) -> dict[int, Int[np.ndarray, "options 3 6"]
     return options
 
 
-def layout_seconds(
-    program: Program, chosen: dict[int, Int[np.ndarray, "configs 3 6"]]
-) -> Float[np.ndarray, " configs"]:
-    """The noiseless runtime of each config."""
-    count = len(next(iter(chosen.values())))
-    machine = _Machine(program, count)
-    for node, op in enumerate(program.ops):
-        if node in chosen:
-            machine.run_configurable(node, op, chosen[node])
-        else:
-            machine.run_fixed(node, op)
-    return machine.seconds
+def base_seconds(program: Program) -> float:
+    """The runtime with no padding and no reordering."""
+    return sum(_roofline(program, op) for op in program.ops if op.operands)
 
 
-class _Machine:
-    """Runs a program under many configs at once, tracking the layout of every tensor."""
+def _option_seconds(
+    program: Program, nodes: list[int], options: np.ndarray, base: float
+) -> Float[np.ndarray, " options"]:
+    rng, seconds = program.rng, np.zeros(len(options))
+    for port, chance in enumerate(BINDS[program.ops[nodes[0]].opcode]):
+        if rng.random() >= chance:
+            continue
+        minor, lost = options[:, port, :2], np.zeros(len(options))
+        for node in nodes:
+            op = program.ops[node]
+            padding = _padding(program.shape((node, *op.operands)[port]), minor)
+            lost += _roofline(program, op) * (padding / padding.min() - 1)
+            is_default = (minor == minor[padding.argmin()]).all(axis=1) | (minor[:, 0] < 0)
+            lost += _roofline(program, op) * REORDERING * ~is_default
+        layouts = distinct(minor).ids
+        seconds += lost * rng.lognormal(-1, 1, layouts.max() + 1)[layouts]
+    small = rng.standard_t(2, len(options)).clip(-10, 100) * (rng.random(len(options)) < 0.5)
+    return seconds + SMALL_EFFECT * base * small
 
-    def __init__(self, program: Program, count: int) -> None:
-        self.seconds = np.zeros(count)
-        self._program = program
-        self._element_bytes = 4 if program.element_type == schema.FLOAT32 else 2
-        self._held: dict[int, list[Layouts]] = {}
-        """A tensor's own layout, then those of the copies made of it."""
 
-    def run_configurable(self, node: int, op: Op, config: np.ndarray) -> None:
-        tensors = (node, *op.operands)
-        layouts = [
-            np.where(config[:, port, :1] < 0, self._row_major(tensor), config[:, port, :2])
-            for port, tensor in enumerate(tensors)
-        ]
-        self._held[node] = [layouts[0]]
-        for operand, layout in zip(op.operands, layouts[1:], strict=True):
-            self._provide(operand, layout)
-        traffic = sum(map(self._transfer_seconds, tensors, layouts))
-        if op.opcode == "reshape":
-            self.seconds += traffic * (layouts[0][:, 0] == 0)  # Row-major reshapes move nothing.
-            return
-        left, right = (self._program.shape(operand) for operand in op.operands)
-        flops = 2 * math.prod(op.shape) * (left[-1] if op.opcode == "dot" else math.prod(right[:3]))
-        misplaced = sum(
-            layout[:, 0] != len(shape) - 1
-            for layout, shape in zip(layouts[1:], (left, right), strict=True)
-        )
-        compute = flops / FLOPS_PER_SECOND * self._padding(node, layouts[0])
-        self.seconds += np.maximum(compute * CONTRACTION_PENALTY**misplaced, traffic)
+def _roofline(program: Program, op: Op) -> float:
+    element_bytes = 4 if program.element_type == schema.FLOAT32 else 2
+    moving = math.prod(op.shape) * element_bytes / BYTES_PER_SECOND
+    if op.opcode not in ("dot", "convolution"):
+        return FUSED_SHARE * moving
+    left, right = map(program.shape, op.operands)
+    flops = 2 * math.prod(op.shape) * (left[-1] if op.opcode == "dot" else math.prod(right[:3]))
+    return max(flops / FLOPS_PER_SECOND, moving)
 
-    def run_fixed(self, node: int, op: Op) -> None:
-        """An op takes the layout of its newest operand of equal rank, and copies the others."""
-        alike = [x for x in op.operands if len(self._program.shape(x)) == len(op.shape)]
-        alike = [x for x in alike if self._program.ops[x].opcode != "broadcast"]
-        layout = self._held[max(alike)][0] if alike else self._row_major(node)
-        if op.permutation:
-            self._held[node] = [np.argsort(op.permutation)[layout]]
-            return
-        self._held[node] = [layout]
-        for operand in alike:
-            self._provide(operand, layout)
-        if alike:
-            self.seconds += FUSED_SHARE * self._transfer_seconds(node, layout)
 
-    def _provide(self, tensor: int, wanted: Layouts) -> None:
-        """Copy a tensor into a layout, unless an earlier consumer has done so."""
-        held = self._held[tensor]
-        missing = np.all([(layout != wanted).any(axis=1) for layout in held], axis=0)
-        copy = self._transfer_seconds(tensor, held[0]) + self._transfer_seconds(tensor, wanted)
-        self.seconds += missing * copy
-        held.append(wanted)
-
-    def _row_major(self, tensor: int) -> Layouts:
-        rank = len(self._program.shape(tensor))
-        return np.broadcast_to([rank - 1, rank - 2], (len(self.seconds), 2))
-
-    def _padding(self, tensor: int, layout: Layouts) -> np.ndarray:
-        sizes = np.array(self._program.shape(tensor))[layout]
-        multiples = np.array([schema.LANES, schema.SUBLANES])
-        return (np.ceil(sizes / multiples) * multiples / sizes).prod(axis=1)
-
-    def _transfer_seconds(self, tensor: int, layout: Layouts) -> np.ndarray:
-        size = math.prod(self._program.shape(tensor)) * self._element_bytes
-        return size * self._padding(tensor, layout) / BYTES_PER_SECOND
+def _padding(shape: tuple[int, ...], minor: Int[np.ndarray, "options 2"]) -> np.ndarray:
+    """A slot that is left to the compiler gets the best of the others."""
+    sizes, multiples = np.array(shape)[minor], np.array([schema.LANES, schema.SUBLANES])
+    padding = (np.ceil(sizes / multiples) * multiples / sizes).prod(axis=1)
+    given = minor[:, 0] >= 0
+    return np.where(given, padding, padding[given].min())

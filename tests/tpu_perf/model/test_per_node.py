@@ -5,15 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.helpers import files_of, rewrite
+from tests.helpers import files_of, perturbed, rewrite
 from tests.tpu_perf.model.plain import plain_inputs, plain_score
 from tpu_perf.api import ModelSettings, read_npz
-from tpu_perf.jobs.scoring import Scorer
-from tpu_perf.model import buckets, layout
-from tpu_perf.model.cost_graph import CostGraph
+from tpu_perf.jobs.scorer import Scorer
+from tpu_perf.model import buckets
+from tpu_perf.model.grouped.table import Trust
 from tpu_perf.model.network import Network
+from tpu_perf.model.per_node import network as layout
+from tpu_perf.model.per_node.cost_graph import CostGraph
 
-DEFAULT = ModelSettings(width=12)
+DEFAULT = ModelSettings(network="nodes", width=12)
 VARIANTS = {
     "default": DEFAULT,
     "attention": replace(DEFAULT, hops=2, context_rounds=1),
@@ -25,14 +27,8 @@ VARIANTS = {
 }
 
 
-def perturbed(network):
-    rng = np.random.default_rng(1)
-    noisy = lambda x: (x + rng.normal(0, 0.1, x.shape)).astype(np.float32)  # noqa: E731
-    return jax.tree.map(noisy, network.initial_params)
-
-
 def scores_of(scorer, params, graph, values):
-    return scorer.score_blocks(params, scorer.blocks(scorer.network.encoder(graph), values))
+    return scorer.score(params, Trust(), scorer.network.encoder(graph), values)
 
 
 def assert_equals_plain_pass(path, settings):

@@ -12,11 +12,12 @@ from jaxtyping import Int
 from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph
 from tpu_perf.distinct import distinct
+from tpu_perf.model.features import Features, join, one_hot, signed_log
+from tpu_perf.model.ports import NO_TENSOR, port_features
 from tpu_perf.model.states import Neighbours
 
 FLOW, MERGE, SIBLING = KINDS = range(3)
 """An output reaches an operand; two outputs meet in one op; two operands read one tensor."""
-NO_TENSOR = -1
 
 _IDENTITY = np.arange(schema.MAX_RANK, dtype=np.int8)
 _BARRIER_NAMES = "bitcast call conditional custom-call fusion gather get-tuple-element tuple while"
@@ -33,45 +34,6 @@ class Links(NamedTuple):
     ports: Int[np.ndarray, "links 2"]
     axes: Int[np.ndarray, "links 2 6"]
     """Renames each port's axes so that the same axis has the same name at both ends."""
-
-
-def port_tensors(graph: Graph, nodes: np.ndarray) -> Int[np.ndarray, "configurable 3"]:
-    """Each node and its two operands. The files lose operand order, so shapes decide it."""
-    consumers, producers = graph.edges[np.lexsort(graph.edges.T[::-1])].T
-    start, stop = (np.searchsorted(consumers, nodes, side) for side in ("left", "right"))
-    producers = np.r_[producers, NO_TENSOR]
-    first = np.where(stop > start, producers[start], NO_TENSOR)
-    second = np.where(stop > start, producers[stop - 1], NO_TENSOR)
-    swap = _fit(graph, nodes, second, first) > _fit(graph, nodes, first, second)
-    first, second = np.where(swap, second, first), np.where(swap, first, second)
-    second[graph.opcodes[nodes] == schema.OPCODE["reshape"]] = NO_TENSOR
-    return np.column_stack([nodes, first, second])
-
-
-def _fit(graph: Graph, nodes: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """How much of the output's shape these operands explain, in this order."""
-    sizes = graph.dimensions
-
-    def conv_size(tensors: np.ndarray, column: int) -> np.ndarray:
-        axis = graph.features[nodes, column].clip(0, schema.MAX_RANK - 1).astype(int)
-        return sizes[tensors, axis]
-
-    batch, feature = schema.CONV_BATCH_AXIS, schema.CONV_FEATURE_AXIS
-    convolution = [
-        conv_size(left, batch[1]) == conv_size(nodes, batch[0]),
-        conv_size(right, feature[2]) == conv_size(nodes, feature[0]),
-        conv_size(left, feature[1]) == conv_size(right, batch[2]),
-    ]
-    # A dot's output ends with a free axis of the left operand, then one of the right.
-    last = graph.ranks[nodes] - 1
-    dot = [
-        (sizes[left] == sizes[nodes, last - 1, None]).any(axis=1),
-        (sizes[right] == sizes[nodes, last, None]).any(axis=1),
-        sizes[left, graph.ranks[left] - 2] == sizes[nodes, last - 1],
-        sizes[right, graph.ranks[right] - 1] == sizes[nodes, last],
-    ]
-    is_convolution = graph.opcodes[nodes] == schema.OPCODE["convolution"]
-    return np.where(is_convolution, np.sum(convolution, axis=0), np.sum(dot, axis=0))
 
 
 def find_links(graph: Graph, tensors: Int[np.ndarray, "configurable 3"]) -> Links:
@@ -101,6 +63,29 @@ def find_links(graph: Graph, tensors: Int[np.ndarray, "configurable 3"]) -> Link
     )
     merges = _link(MERGE, others, arriving, _Ends.outputs(origin[ops]))
     return Links(*map(np.concatenate, zip(flows, siblings, merges, strict=True)))
+
+
+def link_features(
+    graph: Graph,
+    link: Links,
+    tensors: Int[np.ndarray, "rows 2"],
+    asked: Int[np.ndarray, "rows 2 2"],
+) -> Features:
+    """Both ends' padding, and whether they agree, when they ask for the given minor axes."""
+    columns, renamed = [], []
+    for end in range(2):
+        minor, features = port_features(graph, tensors[:, end], asked[:, end])
+        renamed.append(np.take_along_axis(link.axes[:, end], minor, axis=1))
+        columns += [features, one_hot(link.ports[:, end], schema.PORTS)]
+    agree = renamed[0] == renamed[1]
+    return join(
+        *columns,
+        2 * agree,
+        2 * agree.all(axis=1),
+        renamed[0] == renamed[1][:, ::-1],
+        one_hot(link.kinds, len(KINDS)),
+        signed_log(link.distances) / 2,
+    )
 
 
 class _Ends(NamedTuple):

@@ -4,7 +4,6 @@ Its nodes are the configurable ops and the links between them (or, for the paper
 A node's first state depends on the options of at most two ops, so a table lists them all.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +15,8 @@ from tpu_perf.data.graph import Graph, LayoutOptions
 from tpu_perf.distinct import distinct
 from tpu_perf.model.context import Context, number_context
 from tpu_perf.model.features import Features, join, signed_log, transfer_seconds
-from tpu_perf.model.layout_features import (
-    link_features,
-    op_seconds,
-    option_features,
-)
-from tpu_perf.model.links import NO_TENSOR, Links, find_links, port_tensors
+from tpu_perf.model.per_node.links import Links, find_links, link_features
+from tpu_perf.model.ports import NO_TENSOR, op_seconds, option_features, port_tensors
 from tpu_perf.model.states import Neighbours, expand
 from tpu_perf.settings import ModelSettings
 
@@ -76,7 +71,8 @@ class CostGraph:
             np.r_[ops.states.anchors, others.states.anchors].astype(np.int32),
             np.r_[ops.states.seconds, others.states.seconds].astype(np.float32),
         )
-        self._ops = np.r_[ops.ops, others.ops]
+        self.ops = np.r_[ops.ops, others.ops]
+        """The one or two configurable ops that each node depends on."""
         self._table = np.r_[ops.table, others.table + len(ops.states.seconds)].astype(np.int32)
         del self._graph, self._context_of  # Training keeps a cost graph for every file.
 
@@ -85,16 +81,10 @@ class CostGraph:
     ) -> Int[np.ndarray, "nodes configs"]:
         by_op = np.zeros((len(self._sizes), len(choices)), np.uint16)
         by_op[:-1] = choices.T
-        sizes = self._sizes[self._ops]
+        sizes = self._sizes[self.ops]
         entries = sizes.prod(axis=1)
-        within = by_op[self._ops[:, 0]] * sizes[:, 1:].astype(np.uint16) + by_op[self._ops[:, 1]]
+        within = by_op[self.ops[:, 0]] * sizes[:, 1:].astype(np.uint16) + by_op[self.ops[:, 1]]
         return self._table[(np.cumsum(entries) - entries)[:, None] + within]
-
-    def tables(self) -> Iterator[tuple[list[int], Int[np.ndarray, "options options"]]]:
-        """Each node's two ops, and its state for each pair of their options."""
-        shapes = self._sizes[self._ops]
-        tables = np.split(self._table, np.cumsum(shapes.prod(axis=1))[:-1])
-        return zip(self._ops.tolist(), map(np.reshape, tables, shapes.tolist()), strict=True)
 
     def _op_nodes(self) -> _Nodes:
         options, settings = self._options, self._settings

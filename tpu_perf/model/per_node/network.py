@@ -1,4 +1,4 @@
-"""The layout network, and the blocks of numbered configs that it scores."""
+"""The per-node network, and the blocks of numbered configs that it scores."""
 
 from typing import NamedTuple
 
@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from tpu_perf.data.graph import Graph
 from tpu_perf.model.context import Context, ContextEncoder
-from tpu_perf.model.cost_graph import CostGraph, FirstStates
 from tpu_perf.model.layers import Head, Hidden, MessagePassing, normalise
+from tpu_perf.model.per_node.cost_graph import CostGraph, FirstStates
 from tpu_perf.model.states import Round, refine
 from tpu_perf.settings import ModelSettings
 
@@ -22,7 +22,7 @@ MAX_STATES = 1 << 16
 """Bounds a round's states, and with them the device's memory."""
 
 
-class LayoutBlock(NamedTuple):
+class NodeBlock(NamedTuple):
     context: Context
     first: FirstStates
     rounds: tuple[Round, ...]
@@ -31,7 +31,7 @@ class LayoutBlock(NamedTuple):
     is_node: Float[np.ndarray, " nodes"]
 
 
-class LayoutEncoder:
+class NodeEncoder:
     """Turns a graph's configs into blocks. What does not depend on the configs is done once."""
 
     def __init__(self, graph: Graph, settings: ModelSettings) -> None:
@@ -39,7 +39,7 @@ class LayoutEncoder:
         self._hops = settings.hops
         self._nodes = len(self.cost_graph.neighbours.degrees)
 
-    def block(self, configs: np.ndarray, length: int | None = None) -> tuple[LayoutBlock, int]:
+    def block(self, configs: np.ndarray, length: int | None = None) -> tuple[NodeBlock, int]:
         """A block of `length` columns, and how many leading `configs` fitted into it."""
         affordable = min(MAX_CONFIGS, 1 << max(1, (MAX_CELLS // self._nodes).bit_length() - 1))
         length = length or affordable
@@ -54,7 +54,7 @@ class LayoutEncoder:
             ):
                 break
             count //= 2
-        block = LayoutBlock(
+        block = NodeBlock(
             self.cost_graph.context,
             self.cost_graph.states,
             tuple(rounds),
@@ -64,10 +64,8 @@ class LayoutEncoder:
         return block, count
 
 
-class LayoutNetwork(nnx.Module):
-    def __init__(
-        self, like: LayoutBlock, settings: ModelSettings, rng: np.random.Generator
-    ) -> None:
+class NodeNetwork(nnx.Module):
+    def __init__(self, like: NodeBlock, settings: ModelSettings, rng: np.random.Generator) -> None:
         width = settings.width
         inputs = like.first.features.shape[1] + like.first.anchors.shape[1] * width
         self.readout = settings.readout
@@ -77,7 +75,7 @@ class LayoutNetwork(nnx.Module):
         self.rounds = nnx.List([MessagePassing(settings, rng) for _ in like.rounds])
         self.head = Head(width, rng)
 
-    def __call__(self, block: LayoutBlock) -> Float[Array, " configs"]:
+    def __call__(self, block: NodeBlock) -> Float[Array, " configs"]:
         """The logarithm of each config's cost."""
         is_node = block.is_node[:, None]
         if self.readout == "sum":
@@ -88,12 +86,12 @@ class LayoutNetwork(nnx.Module):
         pooled = jnp.matmul(counts.T, normalise(states), precision="highest") / is_node.sum()
         return self.head(pooled)
 
-    def state_costs(self, block: LayoutBlock) -> Float[Array, " states"]:
+    def state_costs(self, block: NodeBlock) -> Float[Array, " states"]:
         states, seconds = self._last_states(block)
         # Like exp near 0, but with polynomial tails: a cost that falls to nothing can recover.
         return seconds * jnp.exp(2 * jnp.arcsinh(self.head(states) / 2))
 
-    def _last_states(self, block: LayoutBlock) -> tuple[Array, Array]:
+    def _last_states(self, block: NodeBlock) -> tuple[Array, Array]:
         first = block.first
         anchors = self.context(block.context)[first.anchors].reshape(len(first.anchors), -1)
         states = self.mix(jax.nn.silu(self.input(jnp.concatenate([anchors, first.features], 1))))

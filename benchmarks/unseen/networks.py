@@ -1,0 +1,64 @@
+"""The networks. Each trains on three programs, and a fourth chooses its checkpoint."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+from scipy.stats import kendalltau
+
+from benchmarks.unseen.programs import COLLECTION, data_folder
+from tpu_perf.api import LoopSettings, TrainSettings, load_recipe, train
+from tpu_perf.data.folds import held_out_programs
+
+PAPER_STEPS, WINNER_STEPS, CHECKS = 200, 120, 4
+WINNER_NODE_CONFIGS = 20_000
+"""Its step takes 128 configs, or fewer of a large graph: 128 of mask_rcnn's take seconds."""
+WINNER_CONFIGS_SCORED = 512
+
+
+def train_ours(programs, folder, seed):
+    """With the defaults of `python -m tpu_perf.train`."""
+    settings = TrainSettings(collection=(COLLECTION,), loop=LoopSettings(seed=seed))
+    return train(settings, data_folder(folder, programs), folder / f"ours-{seed}")["run"]
+
+
+def train_paper(programs, folder, seed):
+    recipe = load_recipe(TrainSettings, "configs/paper_layout.toml")
+    loop = replace(recipe.loop, seed=seed, steps=PAPER_STEPS, validations=CHECKS)
+    settings = replace(recipe, collection=(COLLECTION,), graphs_per_step=1, loop=loop)
+    return train(settings, data_folder(folder, programs), folder / f"paper-{seed}")["run"]
+
+
+def train_winner(programs, seed):
+    """Returns a scorer. It scores a random sample of a program's configs, and the rest NaN."""
+    import torch
+
+    from benchmarks import winner
+
+    def scores(model, program, count):
+        sample = np.random.default_rng(0).permutation(len(program.rows))[:count]
+        graph = winner.load(program.path)
+        graph = graph._replace(configs=graph.configs[program.rows[sample]])
+        found = np.full(len(program.rows), np.nan)
+        found[sample] = model.score(graph, batch_of(graph), bfloat16=True)
+        return found
+
+    def batch_of(graph):
+        return int(np.clip(WINNER_NODE_CONFIGS // len(graph.opcodes), 8, winner.BATCH))
+
+    (name,) = held_out_programs([program.graph.name for program in programs], len(programs), 0)
+    (valid,) = [program for program in programs if program.graph.name == name]
+    graphs = [winner.load(p.path, merge_duplicates=True) for p in programs if p is not valid]
+    torch.manual_seed(seed)
+    rng, model, checks = np.random.default_rng(seed), winner.Winner(graphs), []
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
+    for _ in range(CHECKS):
+        for index in rng.integers(len(graphs), size=WINNER_STEPS // CHECKS):
+            optimiser.zero_grad()
+            model.loss(graphs[index], rng, True, batch_of(graphs[index])).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimiser.step()
+        tau = kendalltau(scores(model, valid, 128), valid.seconds, nan_policy="omit").statistic
+        checks.append((np.nan_to_num(tau), copy.deepcopy(model)))
+    best = max(checks, key=lambda check: check[0])[1]
+    return lambda program: scores(best, program, WINNER_CONFIGS_SCORED)

@@ -1,0 +1,1 @@
+"""The layout ranker: a cost for each option of each group of tied ops."""

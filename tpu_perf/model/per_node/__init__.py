@@ -1,0 +1,1 @@
+"""The layout network with a state for each node: the paper's model, and that of older runs."""

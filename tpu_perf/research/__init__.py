@@ -1,0 +1,1 @@
+"""For a researcher's own model: jraph batches, our training loop, and error analysis."""

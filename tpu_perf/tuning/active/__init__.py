@@ -1,0 +1,1 @@
+"""Ranking a file's layout configs from a few measurements of them."""
