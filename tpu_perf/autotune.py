@@ -1,39 +1,34 @@
 """From a JAX function to a faster one, on whichever backend JAX has."""
 
-import hashlib
-import json
 import math
-import platform
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import cache_root, write_json
 from runkit.rundir import Record
+from tpu_perf.tuning.cache import TuningCache
 from tpu_perf.tuning.search import load_for_tuning
-from tpu_perf.tuning.spaces import Space, Tiles, space_of
-from tpu_perf.tuning.timing import Bench, Rejected, device_name
-from tpu_perf.tuning.tuner import Tuner
-
-FORMAT = 1
-MAX_MEASUREMENTS = 1000
+from tpu_perf.tuning.spaces import Tiles, space_of
+from tpu_perf.tuning.timing import Bench
+from tpu_perf.tuning.tuner import MAX_MEASUREMENTS, Tuner
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """Call it as you would the function, without the block sizes."""
+    """Call it as you would the function, without the block sizes.
+
+    On other shapes or dtypes than it was tuned on, it runs the default.
+    """
 
     function: Callable
     config: dict[str, Any]
     """The block sizes, or the layouts that were constrained."""
     speed_up: float
-    """Over the default, in timings that chose nothing. It is 1 where the default was kept."""
+    """Over the default, in timings that chose nothing, made by this call. 1 for the default."""
     measurements: int
     rejected: list[Record]
     """The candidates that failed or gave other outputs, each with its cause."""
@@ -58,37 +53,45 @@ def autotune(
     """Choose among `tiles`, the values of the function's keyword arguments; or, with none, the
     layouts of its dots and convolutions.
 
-    A size's default is its first, unless `default` gives one. `run` is a trained run to start
-    from. `tolerance` bounds the outputs' relative difference; by default it follows their dtype.
+    Args:
+        function: Of arrays or trees of them. If it is jitted, it keeps its donated arguments.
+        *arguments: Realistic examples, on which candidates are checked and timed.
+        tiles: The sizes to try, by keyword.
+        default: The sizes to beat; otherwise each keyword's first.
+        run: A trained run to start from.
+        measurements: How many candidates to time, the default included.
+        seconds: Start no candidate after this long.
+        tolerance: The relative difference to allow in outputs. Without it, a candidate may differ
+            by rounding, and be about as far from a float64 run as the default is.
+        cache: Whether to reuse and keep answers.
+        seed: For drawing candidates.
+
+    Returns:
+        The fastest candidate that is right, or the default.
+
+    Raises:
+        UserError: If a keyword is out of range, or the outputs could not show a wrong candidate.
     """
     if not 1 <= measurements <= MAX_MEASUREMENTS:
         raise UserError(f"measurements is {measurements}; give 1 to {MAX_MEASUREMENTS:,}")
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise UserError(f"tolerance is {tolerance}; give a finite number of at least 0")
     space = space_of(function, arguments, tiles, default)
     ranker = load_for_tuning(run, space.kind) if run else None
-    bench = Bench(space, tolerance)
+    tuner = Tuner(space, Bench(space, tolerance), ranker, np.random.default_rng(seed))
     start = ranker and ranker.run.best_record()
-    path = _cache_file(space, [tiles, default, start, measurements, seconds, tolerance, seed])
-    answer = _recalled(path, bench) if cache else None
-    if not (cached := answer is not None):
-        answer = Tuner(space, bench, ranker, np.random.default_rng(seed)).run(measurements, seconds)
-        if cache:
-            write_json(path, answer)
-    assert answer is not None
-    choice = np.array(answer.pop("choice"))
-    return Tuned(space.compiled(choice), space.described(choice), **answer, cached=cached)
-
-
-def _cache_file(space: Space, asked: list[Any]) -> Path:
-    program = space.default.lower(*space.arguments).as_text()
-    machine = device_name(), platform.node(), jax.__version__
-    key = hashlib.sha256(repr((program, machine, asked)).encode()).hexdigest()[:32]
-    return cache_root() / f"tuned-{FORMAT}" / f"{key}.json"
-
-
-def _recalled(path: Path, bench: Bench) -> Record | None:
-    """Checked again: the key holds the default's program, and an edit may touch only another's."""
-    with suppress(OSError, ValueError, LookupError, Rejected):
-        answer = json.loads(path.read_text())
-        bench.call(np.array(answer["choice"]))
-        return answer
-    return None
+    entry = TuningCache(space, [tiles, default, start, measurements, seconds, tolerance, seed])
+    earlier = (entry.read() or entry.migrate(tuner.bench)) if cache else None
+    recalled = earlier and tuner.confirmed(earlier)
+    result, speed_up = recalled or tuner.run(measurements, seconds)
+    if cache and not recalled:
+        entry.write(result, tuner.tried)
+    choice = np.array(result.choice)
+    return Tuned(
+        space.compiled(choice),
+        space.described(choice),
+        speed_up,
+        result.measurements,
+        result.rejected,
+        cached=bool(recalled),
+    )

@@ -30,7 +30,10 @@ def main(options: Flags) -> Result:
 
 
 def describe(result: Result) -> str:
-    return f"{table(result['programs'])}\nmeasured on {result['device']}, in {result['out']}"
+    lines = [table(result["programs"]), f"measured on {result['device']}, in {result['out']}"]
+    if result["reused"]:
+        lines.append(f"unchanged, and so kept from an earlier run: {', '.join(result['reused'])}")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What can be chosen about a function: the layouts of its ops, or its own block sizes."""
 
+import hashlib
 import itertools
 import math
 import re
@@ -19,6 +20,7 @@ from tpu_perf.data.hlo.nodes import Arrays, Nodes, nodes_of
 from tpu_perf.data.hlo.runs import tile_row
 from tpu_perf.data.npz import graph_of
 from tpu_perf.tuning.candidates import Choices, layout_options, layouts_of, random_choices
+from tpu_perf.tuning.correctness.derivatives import with_checked_derivatives
 from tpu_perf.tuning.sites import SCOPE, constrained
 
 MAX_TILE_CANDIDATES = 100_000
@@ -30,8 +32,11 @@ class LayoutSpace:
     kind: Kind = "layout"
 
     def __init__(self, function: Callable, arguments: Sequence[Any]) -> None:
+        # JAX keeps a function's trace, even after a global or a helper that it uses has changed.
+        function = partial(function)
         self._function, self.arguments = function, arguments
-        self.default = jax.jit(function)
+        self._donated = _donated_arguments(function, arguments)
+        self.default = jax.jit(function, donate_argnums=self._donated)
         self._nodes = nodes_of(module_of(jax.jit(constrained(function)), arguments), inline=True)
         sites = {
             int(numbers[-1]): row
@@ -58,11 +63,12 @@ class LayoutSpace:
         if not choice.any():
             return self.default
         layouts = dict(zip(self._sites, layouts_of(self.options, choice), strict=True))
-        tuned, tuned_for = jax.jit(constrained(self._function, layouts)), _types(self.arguments)
-        # Other shapes may trace to other ops, to which these layouts would not apply.
-        return jax.jit(
-            lambda *given: (tuned if _types(given) == tuned_for else self.default)(*given)
-        )
+        tuned = jax.jit(constrained(self._function, layouts))
+        return _only_for(self.arguments, tuned, self.default, self._donated)
+
+    def fingerprint(self, choices: Choices) -> str:
+        """Changes when the program of any of these candidates does."""
+        return _fingerprint(self.default, self.arguments)
 
     def described(self, choice: np.ndarray) -> dict[str, Any]:
         """The most minor axes of each port that is constrained."""
@@ -120,7 +126,10 @@ class TileSpace:
         self._largest = np.array([sizes.max() for sizes in self._tiles.values()])
         if math.prod(self.sizes.tolist()) > MAX_TILE_CANDIDATES:
             raise UserError(f"the tiles make over {MAX_TILE_CANDIDATES:,} candidates; give fewer")
-        self.default = self.compiled(np.zeros_like(self.sizes))
+        bound = partial(function, **self.described(np.zeros_like(self.sizes)))
+        self._donated = _donated_arguments(bound, arguments)
+        self.default = jax.jit(bound, donate_argnums=self._donated)
+        self._compiled = {(0,) * len(self.sizes): self.default}
 
     def candidates(self, count: int, rng: np.random.Generator) -> Choices:
         """The default first, and all the others if there are no more than `count`."""
@@ -128,10 +137,29 @@ class TileSpace:
         return every[np.r_[0, 1 + np.sort(rng.permutation(len(every) - 1)[: count - 1])]]
 
     def compiled(self, choice: np.ndarray) -> Any:
-        return jax.jit(partial(self._function, **self.described(choice)))
+        if (key := tuple(choice.tolist())) not in self._compiled:
+            bound = jax.jit(partial(self._function, **self.described(choice)))
+            tuned = with_checked_derivatives(bound, self.default, self.arguments)
+            self._compiled[key] = _only_for(self.arguments, tuned, self.default, self._donated)
+        return self._compiled[key]
+
+    def fingerprint(self, choices: Choices) -> str:
+        """Changes when the program of any of these candidates does."""
+        digest = hashlib.sha256()
+        for choice in choices:
+            try:
+                program = _fingerprint(self.compiled(choice), self.arguments)
+            except Exception as error:  # The user's function may refuse a size in any way.
+                program = type(error).__name__
+            digest.update(repr((self.described(choice), program)).encode())
+        return digest.hexdigest()
 
     def described(self, choice: np.ndarray) -> dict[str, Any]:
         return dict(zip(self._tiles, self._bounds(choice[None])[0].tolist(), strict=True))
+
+    def choice_of(self, config: Mapping[str, int]) -> list[int]:
+        """The inverse of `described`."""
+        return [sizes.tolist().index(config[name]) for name, sizes in self._tiles.items()]
 
     def coordinates(self, choices: Choices) -> Float[np.ndarray, "configs features"]:
         """Finer among the large sizes, where a doubling can overflow a cache."""
@@ -200,6 +228,37 @@ def layout_arrays(options: LayoutOptions, choices: Choices) -> Arrays:
     }
 
 
+def _donated_arguments(function: Callable, arguments: Sequence[Any]) -> tuple[int, ...]:
+    """Those that a call gives up to a `jax.jit`, which JAX ignores inside another."""
+    traced = jax.make_jaxpr(function)(*arguments)
+    donated = {
+        id(atom)
+        for equation in traced.eqns
+        for atom, given_up in zip(
+            equation.invars, equation.params.get("donated_invars", ()), strict=False
+        )
+        if given_up
+    }
+    flags = [id(variable) in donated for variable in traced.invars]
+    trees = jax.tree.unflatten(jax.tree.structure(tuple(arguments)), flags)
+    return tuple(i for i, tree in enumerate(trees) if set(jax.tree.leaves(tree)) == {True})
+
+
+def _only_for(
+    arguments: Sequence[Any], tuned: Callable, default: Callable, donated: tuple[int, ...]
+) -> Any:
+    """Runs `tuned` on the shapes and dtypes that it is checked on, and `default` on any others."""
+    checked = _types(arguments)
+    return jax.jit(
+        lambda *given: (tuned if _types(given) == checked else default)(*given),
+        donate_argnums=donated,
+    )
+
+
+def _fingerprint(jitted: Any, arguments: Sequence[Any]) -> str:
+    return hashlib.sha256(jitted.lower(*arguments).as_text().encode()).hexdigest()
+
+
 def _types(arguments: Any) -> Any:
-    shapes = jax.eval_shape(lambda *given: given, *arguments)
-    return jax.tree.map(lambda x: f"{x.dtype}{x.shape}", shapes)
+    leaves, structure = jax.tree.flatten(tuple(arguments))
+    return structure, [(x.shape, x.dtype) for x in jax.eval_shape(lambda x: x, leaves)]

@@ -3,65 +3,72 @@
 import os
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from runkit.errors import UserError
+from tpu_perf.tuning.correctness.outputs import OutputCheck, Rejected
 from tpu_perf.tuning.spaces import Space
 
 HOPELESS = 3
 """After two rounds, a candidate this many times slower than the best is not timed again."""
 TURN_SECONDS, MOST_CALLS = 0.004, 50
 
-type Call = Callable[[], Any]
 
+class Call:
+    """A jitted function, compiled for the example arguments."""
 
-class Rejected(Exception):
-    """A candidate failed to compile or to run, or gave other outputs than the default."""
+    def __init__(self, jitted: Any, arguments: tuple[Any, ...]) -> None:
+        traced = jitted.trace(*arguments)
+        self.program, self._executable = traced.jaxpr, traced.lower().compile()
+        self._arguments, self._info = arguments, traced.args_info[0]
+
+    def run(self) -> tuple[Any, float]:
+        """The outputs, and the seconds that they took. Only copies are donated, made untimed."""
+        arguments = jax.tree.map(
+            lambda x, info: x.copy().block_until_ready() if info.donated else x,
+            self._arguments,
+            self._info,
+        )
+        began = time.perf_counter()
+        outputs = jax.block_until_ready(self._executable(*arguments))
+        return outputs, time.perf_counter() - began
 
 
 class Bench:
+    """Gives a candidate to be timed only if its outputs are right."""
+
     def __init__(self, space: Space, tolerance: float | None = None) -> None:
-        self._space, self._tolerance = space, tolerance
-        self._arguments = jax.device_put(tuple(space.arguments))
-        self.default = self._compiled(space.default)
-        self._expected = jax.device_get(self.default())
+        self._space, self._arguments = space, jax.device_put(tuple(space.arguments))
+        self.default = Call(space.default, self._arguments)
+        outputs, _ = self.default.run()
+        self._check = OutputCheck(self.default.program, self._arguments, outputs, tolerance)
+        if space.kind == "tile" and not any(map(np.any, self._check.expected)):
+            raise UserError(
+                "every output is zero, so a size that skips work would pass the check; give "
+                "realistic arguments"
+            )
 
     def call(self, choice: np.ndarray) -> Call:
+        """Raises `Rejected`."""
         if not choice.any():
             return self.default
         try:
-            call = self._compiled(self._space.compiled(choice))
-            agree = jax.tree.all(jax.tree.map(self._agree, jax.device_get(call()), self._expected))
+            call = Call(self._space.compiled(choice), self._arguments)
+            outputs, _ = call.run()
         except Exception as error:  # The user's function and the compiler may raise anything.
             raise Rejected(f"{type(error).__name__}: {error}".partition("\n")[0][:200]) from None
-        if not agree:
-            raise Rejected("its outputs differ from the default's")
+        self._check.verify(outputs, call.program if self._space.kind == "tile" else None)
         return call
 
-    def _compiled(self, jitted: Any) -> Call:
-        executable = jitted.lower(*self._arguments).compile()
-        return lambda: jax.block_until_ready(executable(*self._arguments))
-
-    def _agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
-        if (found.shape, found.dtype) != (expected.shape, expected.dtype):
-            return False
-        if not jnp.issubdtype(expected.dtype, jnp.inexact):
-            return np.array_equal(found, expected)
-        tolerance = self._tolerance
-        if tolerance is None:
-            # Accelerators multiply float32 at less than its precision, and sums in another order
-            # differ by far more than one rounding.
-            coarse = expected.dtype == np.float32 and jax.default_backend() != "cpu"
-            tolerance = float(jnp.finfo(jnp.bfloat16 if coarse else expected.dtype).eps) ** 0.5 / 2
-        found, expected = (x.astype(np.promote_types(x.dtype, "f")) for x in (found, expected))
-        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
-        typical = np.median(sizes) if sizes.size else 0
-        return np.allclose(found, expected, tolerance, tolerance * typical, equal_nan=True)
+    def verify_winner(self, call: Call) -> None:
+        """The closer check of a candidate that is about to be the answer. Raises `Rejected`."""
+        if self._space.kind == "tile":
+            self._check.verify_winner(call.run()[0], call.program)
 
 
 def device_name() -> str:
@@ -85,8 +92,7 @@ def time_in_turns(calls: Sequence[Call], rounds: int) -> Float[np.ndarray, "roun
 
 def _turn(call: Call) -> float:
     """The first call may find the caches full of another candidate's data."""
-    stamps = [time.perf_counter()]
-    while len(stamps) < 3 or (stamps[-1] - stamps[0] < TURN_SECONDS and len(stamps) < MOST_CALLS):
-        call()
-        stamps.append(time.perf_counter())
-    return float(np.diff(stamps).min())
+    seconds: list[float] = []
+    while len(seconds) < 2 or (sum(seconds) < TURN_SECONDS and len(seconds) < MOST_CALLS):
+        seconds.append(call.run()[1])
+    return min(seconds)

@@ -2,21 +2,30 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from runkit.console import progress_bar
 from runkit.rundir import Record
 from tpu_perf.jobs.scoring import Ranker
+from tpu_perf.tuning.correctness.outputs import Rejected
 from tpu_perf.tuning.search import best_choice
 from tpu_perf.tuning.spaces import MAX_TILE_CANDIDATES, Space
 from tpu_perf.tuning.surrogate import next_candidate
-from tpu_perf.tuning.timing import Bench, Call, Rejected, time_in_turns
+from tpu_perf.tuning.timing import Bench, Call, time_in_turns
 
+MAX_MEASUREMENTS = 1000
 POOL = {"layout": 512, "tile": MAX_TILE_CANDIDATES}
 NEIGHBOURS = 256
 ROUNDS, FINAL_ROUNDS, FINALISTS = 4, 12, 3
 LEAST_GAIN = 1.02
+
+
+class SearchResult(NamedTuple):
+    choice: list[int]
+    measurements: int
+    rejected: list[Record]
 
 
 @dataclass
@@ -26,8 +35,10 @@ class Tuner:
     ranker: Ranker | None
     rng: np.random.Generator
     rejected: list[Record] = field(default_factory=list)
+    tried: list[list[int]] = field(default_factory=list)
 
-    def run(self, measurements: int, seconds: float) -> Record:
+    def run(self, measurements: int, seconds: float) -> tuple[SearchResult, float]:
+        """What it found, and the speed-up."""
         deadline, calls = time.perf_counter() + seconds, {0: self.bench.default}
         pool, prior = self._extended(self.space.candidates(POOL[self.space.kind], self.rng), None)
         measured = {0: 1.0}
@@ -38,9 +49,7 @@ class Tuner:
             try:
                 calls[index] = self.bench.call(pool[index])
             except Rejected as cause:
-                self.rejected.append(
-                    {"config": self.space.described(pool[index]), "cause": str(cause)}
-                )
+                self._reject(pool[index], cause)
                 measured[index] = np.inf
                 continue
             # Beside the fastest so far, so that drift cancels and a slow default costs little.
@@ -49,14 +58,35 @@ class Tuner:
             measured[index] = measured[fastest[0]] * own / other
             if own < other and self.space.kind == "layout":
                 pool, prior = self._extended(pool, pool[index])
-        finalists = [i for i in sorted(measured, key=measured.__getitem__) if i and i in calls]
-        winner, speed_up = self._final({index: calls[index] for index in finalists[:FINALISTS]})
-        return {
-            "choice": pool[winner].tolist(),
-            "speed_up": speed_up,
-            "measurements": len(measured),
-            "rejected": self.rejected,
-        }
+        ranked = [i for i in sorted(measured, key=measured.__getitem__) if i and i in calls]
+        while True:
+            winner, speed_up = self._final({index: calls[index] for index in ranked[:FINALISTS]})
+            try:
+                if winner:
+                    self.bench.verify_winner(calls[winner])
+                break
+            except Rejected as cause:
+                self._reject(pool[winner], cause)
+                ranked.remove(winner)
+        self.tried = pool[list(measured)].tolist()
+        return SearchResult(pool[winner].tolist(), len(measured), self.rejected), speed_up
+
+    def confirmed(self, result: SearchResult) -> tuple[SearchResult, float] | None:
+        """An earlier result with its speed-up now, or None if it has become wrong or slower.
+
+        A program's text omits its callbacks, its arguments' values and the machine's state.
+        """
+        if not any(result.choice):
+            return result, 1.0
+        try:
+            self.bench.verify_winner(call := self.bench.call(np.array(result.choice)))
+        except Rejected:
+            return None
+        default, own = time_in_turns([self.bench.default, call], 2 * ROUNDS).min(0)
+        return (result, float(default / own)) if own < default else None
+
+    def _reject(self, choice: np.ndarray, cause: Rejected) -> None:
+        self.rejected.append({"config": self.space.described(choice), "cause": str(cause)})
 
     def _extended(
         self, pool: np.ndarray, best: np.ndarray | None

@@ -11,33 +11,11 @@ from nbclient import NotebookClient
 from runkit.errors import UserError
 from tests.helpers import ROOT, command, quick_train, rewrite
 from tpu_perf.api import Program, autotune, collect, programs_in
-from tpu_perf.tuning import tuner
 from tpu_perf.tuning.spaces import space_of
 from tpu_perf.tuning.surrogate import next_candidate
-from tpu_perf.tuning.timing import Bench
 
 X = np.random.default_rng(0).standard_normal((4, 8, 8)).astype(np.float32)
 CUSTOM = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Replaces timing, so that no test depends on the machine. Set `cost`, of a config."""
-
-    class Clock:
-        cost = None
-
-    def call(bench, choice, original=Bench.call):
-        made = original(bench, choice)
-        made.config = bench._space.described(choice)
-        return made
-
-    def time_in_turns(calls, rounds):
-        return np.tile([Clock.cost(getattr(call, "config", None)) for call in calls], (rounds, 1))
-
-    monkeypatch.setattr(Bench, "call", call)
-    monkeypatch.setattr(tuner, "time_in_turns", time_in_turns)
-    return Clock
 
 
 def nested(inputs):

@@ -1,0 +1,97 @@
+"""Remembers what a search found, for as long as the programs that it measured are unchanged."""
+
+import hashlib
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from runkit.console import say
+from runkit.errors import UserError
+from runkit.files import cache_root, read_json, write_json
+from runkit.rundir import Record
+from tpu_perf.tuning.correctness.outputs import Rejected
+from tpu_perf.tuning.spaces import Space, TileSpace
+from tpu_perf.tuning.timing import Bench, device_name
+from tpu_perf.tuning.tuner import MAX_MEASUREMENTS, SearchResult
+
+FORMAT = 2
+
+
+class TuningCache:
+    """The entry of one space, on this machine, for the keywords in `asked`. It holds no timing."""
+
+    def __init__(self, space: Space, asked: list[Any]) -> None:
+        program = space.default.lower(*space.arguments).as_text()
+        machine = device_name(), platform.node(), jax.__version__
+        self._space, self._key = space, _digest((program, machine, asked))
+
+    def read(self) -> SearchResult | None:
+        """None if the entry is missing, damaged or stale."""
+        match self._stored(FORMAT):
+            case {"result": dict(result), "tried": list(tried), "checksum": checksum} if all(
+                map(self._is_choice, tried)
+            ) and checksum == self._checksum(result, tried):
+                return SearchResult(**result)
+        return None
+
+    def migrate(self, bench: Bench) -> SearchResult | None:
+        """Rewrite and return a format 1 entry, unless it rejected a candidate that is right."""
+        match None if self._path(FORMAT).exists() else self._stored(1):
+            case {"choice": choice, "measurements": int(count), "rejected": list(rejected)} if (
+                self._is_choice(choice) and 0 < count <= MAX_MEASUREMENTS
+            ):
+                with suppress(UserError, LookupError, TypeError, ValueError):  # Damage.
+                    if all(self._is_wrong(record["config"], bench) for record in rejected):
+                        # It does not list what was measured, so as many others stand in.
+                        others = self._space.candidates(count, np.random.default_rng(0)).tolist()
+                        result = SearchResult(choice, count, rejected)
+                        self.write(result, [choice, *others])
+                        return result
+        return None
+
+    def write(self, result: SearchResult, tried: list[list[int]]) -> None:
+        """`tried` holds the choices that were measured."""
+        stored = result._asdict()
+        entry = {"result": stored, "tried": tried, "checksum": self._checksum(stored, tried)}
+        try:
+            write_json(self._path(FORMAT), entry)
+        except UserError as error:
+            say(f"the answer was not cached: {error}")
+
+    def _checksum(self, result: Record, tried: list[list[int]]) -> str:
+        """It changes with damage to the entry, and with an edit to a candidate's code."""
+        return _digest((result, self._space.fingerprint(np.array(tried))))
+
+    def _is_wrong(self, config: Record, bench: Bench) -> bool:
+        if not isinstance(self._space, TileSpace):
+            return False  # A layout changes no arithmetic.
+        try:
+            bench.call(np.array(self._space.choice_of(config)))
+        except Rejected:
+            return True
+        return False
+
+    def _is_choice(self, value: Any) -> bool:
+        sizes = self._space.sizes
+        return (
+            isinstance(value, list)
+            and len(value) == len(sizes)
+            and all(type(x) is int and 0 <= x < size for x, size in zip(value, sizes, strict=True))
+        )
+
+    def _stored(self, version: int) -> Any:
+        try:
+            return read_json(self._path(version))
+        except (OSError, RecursionError, UserError):
+            return None
+
+    def _path(self, version: int) -> Path:
+        return cache_root() / f"tuned-{version}" / f"{self._key}.json"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
