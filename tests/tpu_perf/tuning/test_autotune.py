@@ -128,7 +128,8 @@ def test_collected_files_train_and_resume_on_their_own_device(tmp_path):
     assert quick_train("layout:xla:random", tmp_path, tmp_path / "run", steps=2)["steps"] == 2
 
     programs = programs_in(["layouts"], ["bilinear"])
-    second = collect([*programs, Program("own", doubled, [X[0]], {"block": [2, 3, 4]})], tmp_path)
+    own = Program("own", doubled, [X[0]], {"block": [2, 3, 4]})
+    second = collect([*programs, own], tmp_path, configs=4, rounds=2)
     assert second["programs"]["layout/valid/bilinear"] == first["programs"]["layout/valid/bilinear"]
     assert second["programs"]["tile/train/own_0"]["configs"] == 2
     [path] = tmp_path.glob("npz/**/tucker.npz")

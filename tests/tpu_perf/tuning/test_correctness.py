@@ -92,6 +92,12 @@ def test_a_candidate_may_round_otherwise_but_not_far_worse():
     assert tune(mean, jnp.asarray(NORMAL + 1, jnp.bfloat16), blocks=[1, 500])[1] == []
 
 
+def test_with_no_float64_run_only_matching_outputs_pass(monkeypatch):
+    monkeypatch.setattr("tpu_perf.tuning.correctness.outputs.run_in_precision", None)
+    tuned, _ = tune(summed, jnp.asarray(ONES, jnp.bfloat16), blocks=[1, 500, 620])
+    assert tuned.config == {"block": 500} and "give a tolerance" in tuned.rejected[0]["cause"]
+
+
 def test_a_tolerance_replaces_the_defaults_own_error():
     assert tune(summed, ONES, blocks=[1, 620, 666], tolerance=0.01)[1] == [620]
 
