@@ -11,33 +11,11 @@ from nbclient import NotebookClient
 from runkit.errors import UserError
 from tests.helpers import ROOT, command, quick_train, rewrite
 from tpu_perf.api import Program, autotune, collect, programs_in
-from tpu_perf.tuning import tuner
 from tpu_perf.tuning.spaces import space_of
 from tpu_perf.tuning.surrogate import next_candidate
-from tpu_perf.tuning.timing import Bench
 
 X = np.random.default_rng(0).standard_normal((4, 8, 8)).astype(np.float32)
 CUSTOM = jax.export.DisabledSafetyCheck.custom_call("LayoutConstraint")
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """Replaces timing, so that no test depends on the machine. Set `cost`, of a config."""
-
-    class Clock:
-        cost = None
-
-    def call(bench, choice, original=Bench.call):
-        made = original(bench, choice)
-        made.config = bench._space.described(choice)
-        return made
-
-    def time_in_turns(calls, rounds):
-        return np.tile([Clock.cost(getattr(call, "config", None)) for call in calls], (rounds, 1))
-
-    monkeypatch.setattr(Bench, "call", call)
-    monkeypatch.setattr(tuner, "time_in_turns", time_in_turns)
-    return Clock
 
 
 def nested(inputs):
@@ -150,7 +128,8 @@ def test_collected_files_train_and_resume_on_their_own_device(tmp_path):
     assert quick_train("layout:xla:random", tmp_path, tmp_path / "run", steps=2)["steps"] == 2
 
     programs = programs_in(["layouts"], ["bilinear"])
-    second = collect([*programs, Program("own", doubled, [X[0]], {"block": [2, 3, 4]})], tmp_path)
+    own = Program("own", doubled, [X[0]], {"block": [2, 3, 4]})
+    second = collect([*programs, own], tmp_path, configs=4, rounds=2)
     assert second["programs"]["layout/valid/bilinear"] == first["programs"]["layout/valid/bilinear"]
     assert second["programs"]["tile/train/own_0"]["configs"] == 2
     [path] = tmp_path.glob("npz/**/tucker.npz")
