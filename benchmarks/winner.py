@@ -1,4 +1,4 @@
-"""The Kaggle winner's layout architecture in PyTorch Geometric, written from its description.
+"""The Kaggle winner's layout architecture in PyTorch, written from its description.
 
 It keeps the configurable nodes and their neighbours, and runs two linear layers and two residual
 SAGE blocks of width 256 on every (config, node) pair.
@@ -11,8 +11,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import SAGEConv
-from torch_geometric.utils import subgraph, to_undirected
 
 WIDTH = 256
 BATCH = 128
@@ -24,6 +22,7 @@ class PrunedGraph(NamedTuple):
     layouts: Tensor
     opcodes: Tensor
     edges: Tensor
+    """Senders and receivers, in both directions."""
     configurable: Tensor
     configs: Tensor
     runtimes: np.ndarray
@@ -39,12 +38,7 @@ def load(path: Path, merge_duplicates: bool = False) -> PrunedGraph:
         rows = fastest_first[np.unique(configs[fastest_first], axis=0, return_index=True)[1]]
         configs, runtimes = configs[rows], runtimes[rows]
     kept = np.union1d(ids, edges[np.isin(edges, ids).any(axis=1)])
-    pruned = subgraph(
-        torch.from_numpy(kept),
-        torch.from_numpy(edges.T),
-        relabel_nodes=True,
-        num_nodes=len(features),
-    )[0]
+    pruned = np.searchsorted(kept, edges[np.isin(edges, kept).all(axis=1)])
     features = features[kept]
     ranks = np.count_nonzero(features[:, 21:27], axis=1)
     layouts = np.where(np.arange(6) < ranks[:, None], features[:, NUMERIC:], -1)
@@ -53,7 +47,7 @@ def load(path: Path, merge_duplicates: bool = False) -> PrunedGraph:
         torch.from_numpy(numeric),
         torch.from_numpy(layouts).long(),
         torch.from_numpy(opcodes[kept]).long(),
-        to_undirected(pruned),
+        torch.from_numpy(np.r_[pruned, pruned[:, ::-1]].T.copy()),
         torch.from_numpy(np.searchsorted(kept, ids)),
         torch.from_numpy(configs),
         runtimes,
@@ -64,7 +58,7 @@ class SageBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         half = WIDTH // 2
-        self.sage = SAGEConv(WIDTH, half)
+        self.own, self.neighbours = nn.Linear(WIDTH, half), nn.Linear(WIDTH, half, bias=False)
         self.excite = nn.Sequential(
             nn.Linear(half, half // 8), nn.ReLU(), nn.Linear(half // 8, half), nn.Sigmoid()
         )
@@ -73,7 +67,11 @@ class SageBlock(nn.Module):
     def forward(self, x: Tensor, edges: Tensor) -> Tensor:
         centred = x - x.mean(dim=1, keepdim=True)  # Instance norm, over a config's nodes.
         normalised = centred * torch.rsqrt(centred.square().mean(dim=1, keepdim=True) + 1e-5)
-        hidden = self.sage(normalised, edges)
+        senders, receivers = edges
+        messages = self.neighbours(normalised)  # Before the mean, where there is half as much.
+        summed = torch.zeros_like(messages).index_add(1, receivers, messages[:, senders])
+        degrees = torch.bincount(receivers, minlength=x.shape[1]).clamp(min=1)
+        hidden = self.own(normalised) + summed / degrees[:, None]
         hidden = hidden * self.excite(hidden)
         across_configs = hidden * torch.softmax(hidden / self.temperature, dim=0)
         return x + nn.functional.gelu(torch.cat([hidden, across_configs], dim=-1))
