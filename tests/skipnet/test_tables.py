@@ -1,7 +1,13 @@
+import csv
+from itertools import starmap
+from zipfile import ZipFile
+
+import openpyxl
 import pytest
+import xlwt
 
 from runkit.errors import UserError
-from skipnet.tables import read_table
+from skipnet.tables import load_table, read_table, read_utf8_or_windows
 
 ROWS = [('She said "no"; twice, too', "bad"), ("Très bien", "good")]
 SAVED = {
@@ -41,7 +47,7 @@ def test_an_open_quote_in_a_tsv_swallows_no_rows_but_a_quoted_cell_may_span_line
         ("a.csv", "text,label,Text\na,b,c\n", "more than one column 'text'"),
         ("a.csv", "text,label\na,b\nwell, yes,b\n", "line 3: has 3 cells"),
         ("a.csv", 'text,label\n"open,b\nc,d\n', "line 2: .* quote"),
-        ("a.csv", "text,label\ncafé,b\n".encode("cp1252"), "save it as UTF-8"),
+        ("a.csv", "text,label\ncafé,b\n".encode("cp1252"), "line 2: not UTF-8; save it"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}\n', "line 2: has no column 'label'"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": \n', "not JSON"),
     ],
@@ -49,3 +55,184 @@ def test_an_open_quote_in_a_tsv_swallows_no_rows_but_a_quoted_cell_may_span_line
 def test_what_is_ambiguous_is_named(name, text, message, tmp_path):
     with pytest.raises(UserError, match=message):
         read(tmp_path / name, text)
+
+
+ESSAYS = [
+    "The dog ran home through the rain.",
+    "We all went to the sea in July.",
+    "It was a very long day.",
+]
+NEEDS = [["essay", "text", "answer", "response"]]
+
+
+def saved(folder, suffix, rows):
+    path = folder / f"a{suffix}"
+    if suffix == ".xlsx":
+        book = openpyxl.Workbook()
+        for row in rows:
+            book.active.append(row)
+        book.save(path)
+    else:
+        with path.open("w", newline="") as file:
+            csv.writer(file, delimiter="\t" if suffix == ".tsv" else ",").writerows(rows)
+    return path
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx"])
+@pytest.mark.parametrize("ids", [["1", "2", "3"], ["S1", "S2", "S3"], ["Ann", "Bo", "Cy"]])
+@pytest.mark.parametrize(
+    "titles",
+    [
+        [["Answer", "Unit 4 test"]],
+        [["Essay"], []],
+        [["Text", "Macbeth", "Year 9"], ["Response", "written"], []],
+    ],
+)
+def test_a_title_that_holds_a_columns_name_is_not_the_header(titles, ids, suffix, tmp_path):
+    path = saved(tmp_path, suffix, [*titles, ["id", "essay"], *zip(ids, ESSAYS, strict=True)])
+    table = load_table(path, NEEDS)
+    assert (table.column("id"), table.column("essay")) == (ids, ESSAYS)
+
+
+@pytest.mark.parametrize("separator", "\t;|")
+def test_a_title_may_split_at_another_separator(separator, tmp_path):
+    rows = "".join(f"{n}{separator}Well, {essay}\n" for n, essay in enumerate(ESSAYS))
+    (path := tmp_path / "a.csv").write_text(f"Answer, Unit 4\nid{separator}essay\n{rows}")
+    assert load_table(path, NEEDS).column("id") == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["id", "essay"], ["1", "Answer"], ["2", ESSAYS[0]], ["3", ESSAYS[1]]],
+        [["id", "essay"], ["1", ESSAYS[0]], ["2", "text"]],
+        [["text", "kind"], *([essay, "essay"] for essay in ESSAYS)],
+        [["name", "essay"], ["Ann", "My\nanswer\nis, text, no"], ["Bo", ESSAYS[0]]],
+        [["essay"], [ESSAYS[0]], ["Answer"], [ESSAYS[1]]],
+    ],
+)
+def test_a_row_of_data_that_holds_a_columns_name_is_not_the_header(rows, suffix, tmp_path):
+    table = load_table(saved(tmp_path, suffix, rows), NEEDS)
+    assert [table.names, *table.rows] == rows
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".xlsx"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["Unit four", "Answer"], ["name", "essay"], ["Ann", ESSAYS[0]], ["Bo", ESSAYS[1]]],
+        [["Answer"], ["essay"], *([essay] for essay in ESSAYS)],
+        [["Answer", "Unit 4 test"], ["id", "composition"], *enumerate(ESSAYS)],
+        [["Answer", "Unit 4 test"], ["name", "composition"], *zip("ABC", ESSAYS, strict=True)],
+        [["Answer", "Unit 4 test"], ["id", "essay"]],
+    ],
+)
+def test_two_rows_that_could_be_the_header_are_named(rows, suffix, tmp_path):
+    with pytest.raises(UserError, match=r"(line|row)s 1 and 2: either could be the header"):
+        load_table(saved(tmp_path, suffix, rows), NEEDS)
+
+
+@pytest.mark.parametrize(
+    ("utf8", "windows"),
+    [
+        ("Søren Åberg", "£5"),
+        ("Zoë", "£5, “café” €6"),
+        ("李雷 Дарья", "„süß“ “café…” „groß“"),
+        ("", "Søren"),
+    ],
+)
+@pytest.mark.parametrize("between", [b"\n", b" "])
+def test_a_stray_byte_changes_no_other_character(utf8, windows, between, tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(utf8.encode() + between + windows.encode("cp1252"))
+    assert read_utf8_or_windows(path) == utf8 + between.decode() + windows
+
+
+def test_utf8_that_could_pass_for_windows_is_kept(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("酒\nKɔ\nKɔfi,".encode() + b"\xa35")
+    assert read_utf8_or_windows(path) == "酒\nKɔ\nKɔfi,£5"
+
+
+def test_asap_is_read_in_both_of_its_encodings(asap_file):
+    table = load_table(asap_file, NEEDS, read=read_utf8_or_windows)
+    text = " ".join(table.column("essay"))
+    stored = asap_file.read_bytes()
+    assert len(table.rows) == 12_978
+    assert "â€" not in text and stored.count("\u2019".encode()) > 50
+    assert text.count("\u2019") == stored.count("\u2019".encode()) + stored.count(b"\x92")
+
+
+SHOWN = [
+    (52, "0000", "0052"),
+    (0, "000", "000"),
+    (123456, "0000", "123456"),
+    (9876543210987650, "General", "9876543210987650"),
+    (1.23456789012345e19, "0", "12345678901234500000"),
+    (12345678, "000\\-00\\-0000", "012-34-5678"),
+    (52, '"S-"00000;@', "S-00052"),
+    (1234, '0000"-24"', "1234-24"),
+    (7, '[Red]00"b"', "07b"),
+    (2025550123, "[<=9999999]###\\-####;\\(###\\)\\ ###\\-####", "(202) 555-0123"),
+    (1234567, "#,##0", "1,234,567"),
+    (1.1, "0.00", "1.10"),
+    # What would round a mark, scale it or add a unit is left out.
+    (2.5, "0", "2.5"),
+    (2.25, "0.0", "2.25"),
+    (3, '0" pts"', "3"),
+    (0.5, "0%", "0.5"),
+    (1000, "0.00E+00", "1000"),
+    (-3, "00;(00)", "-3"),
+    (0.1 + 0.2, "General", "0.3"),
+]
+
+
+def save_xlsx(path):
+    book = openpyxl.Workbook()
+    sheet = book.create_sheet("Marks")
+    sheet["AB2"] = "id"
+    for row, (value, code, _) in enumerate(SHOWN, 3):
+        sheet.cell(row, 28, value).number_format = code
+    book.save(path)
+
+
+def save_xls(path):
+    book = xlwt.Workbook()
+    book.add_sheet("Notes")
+    (sheet := book.add_sheet("Marks")).write(1, 27, "id")
+    for row, (value, code, _) in enumerate(SHOWN, 2):
+        sheet.write(row, 27, value, xlwt.easyxf(num_format_str=code))
+    book.save(path)
+
+
+@pytest.mark.parametrize(("name", "save"), [("a.xlsx", save_xlsx), ("a.xls", save_xls)])
+def test_a_workbooks_ids_come_out_as_the_sheet_shows_them(name, save, tmp_path):
+    save(tmp_path / name)
+    assert load_table(tmp_path / name, [["id"]]).column("id") == [shown for *_, shown in SHOWN]
+
+
+def test_an_ods_files_ids_come_out_as_the_sheet_shows_them(tmp_path):
+    def row(value, text, repeats=1):
+        kind = f'"float" office:value="{value}"' if value else '"string"'
+        return (
+            f'<table:table-row table:number-rows-repeated="{repeats}">'
+            '<table:table-cell table:number-columns-repeated="2"/>'
+            f"<table:table-cell office:value-type={kind}><text:p>{text}</text:p></table:table-cell>"
+            "</table:table-row>"
+        )
+
+    cells = [(52, "0052", 2), (52, "S-052"), (9876543210987650, "9.87654321098765E+15"), (2.5, "3")]
+    spaces = (
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"'
+        for name in ("office", "table", "text")
+    )
+    with ZipFile(path := tmp_path / "a.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        archive.writestr(
+            "content.xml",
+            f"<office:document-content {' '.join(spaces)}><office:body><office:spreadsheet>"
+            f'<table:table table:name="Marks">{row(None, "id")}{"".join(starmap(row, cells))}'
+            "</table:table></office:spreadsheet></office:body></office:document-content>",
+        )
+    expected = ["0052", "0052", "S-052", "9876543210987650", "2.5"]
+    assert load_table(path, [["id"]]).column("id") == expected

@@ -11,13 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from python_calamine import CalamineError, CalamineWorkbook
-
 from runkit.errors import UserError
-from runkit.files import read_text, within_limit
-from skipnet.delimited import SEPARATORS, header_cells, split
+from skipnet.tables.delimited import ONE_COLUMN, SEPARATORS, first_rows, header_cells, split
+from skipnet.tables.headers import LINES_BEFORE_HEADER, ROWS_OF_EVIDENCE, Candidate, choose_header
+from skipnet.tables.text_files import read_utf8
+from skipnet.tables.workbooks import WORKBOOK_SUFFIXES, read_sheets
 
-LINES_BEFORE_HEADER = 20
 type Needs = Sequence[Sequence[str]]
 """For each column that a table must have, the names that it may go by."""
 
@@ -51,15 +50,15 @@ def read_table(path: Path, columns: Sequence[str], header: Sequence[str] = ()) -
 
 
 def load_table(
-    path: Path, needs: Needs, header: Sequence[str] = (), read: Callable[[Path], str] = read_text
+    path: Path, needs: Needs, header: Sequence[str] = (), read: Callable[[Path], str] = read_utf8
 ) -> Table:
     """`header` names the columns of a tab-separated file that may have no header line."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _from_records(path, list(read_records(path, read)), needs)
-    if path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
         return _from_workbook(path, needs)
     lines = read(path).split("\n")
-    found = _find_header(lines, needs)
+    found = _find_header(path, lines, needs)
     if found is None and not header:
         raise _no_header(path, needs, lines[0])
     start, separator, names = found or (0, "\t", list(header))
@@ -67,7 +66,7 @@ def load_table(
     return _checked(path, names, ((f"{path}, line {n}", cells) for n, cells in rows), needs)
 
 
-def read_records(path: Path, read: Callable[[Path], str] = read_text) -> Iterator[tuple[str, Any]]:
+def read_records(path: Path, read: Callable[[Path], str] = read_utf8) -> Iterator[tuple[str, Any]]:
     """The objects of a JSON Lines file, or of one JSON list or mapping of them."""
     text, decoder, position, line = read(path), json.JSONDecoder(), 0, 1
     while match := re.compile(r"\S").search(text, position):
@@ -125,35 +124,33 @@ def _from_records(path: Path, records: list[tuple[str, Any]], needs: Needs) -> T
 
 
 def _from_workbook(path: Path, needs: Needs) -> Table:
-    try:
-        with within_limit(path).open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            sheets = {
-                name: book.get_sheet_by_name(name, load_merged_cells=False)
-                for name in book.sheet_names
-            }
-    except CalamineError as error:
-        raise UserError(f"{path}: not a workbook ({error}); save it again") from None
-    tables, first = {}, ""
-    for name, sheet in sheets.items():
-        rows = [[_sheet_text(cell) for cell in row] for row in sheet.to_python()]
+    fitting, first = [], ""
+    for sheet in read_sheets(path):
+        rows = sheet.unformatted(LINES_BEFORE_HEADER + ROWS_OF_EVIDENCE)
         first = first or " ".join(rows[0] if rows else ())
-        heads = (n for n, row in enumerate(rows[:LINES_BEFORE_HEADER]) if _has(row, needs))
-        if (head := max(heads, key=lambda n: sum(map(bool, rows[n])), default=None)) is not None:
-            numbered = enumerate(rows[head + 1 :], (sheet.start or [0])[0] + head + 2)
-            body = ((f"{path}, {name}, row {number}", cells) for number, cells in numbered)
-            tables[name] = _checked(path, rows[head], body, needs)
-    if not tables:
+        numbered = list(enumerate(rows, sheet.corner[0] + 1))
+        if candidates := [
+            _candidate(number, names, numbered[index + 1 :], needs)
+            for index, (number, names) in enumerate(numbered[:LINES_BEFORE_HEADER])
+            if _has(names, needs)
+        ]:
+            fitting.append((sheet, candidates))
+    if not fitting:
         raise _no_header(path, needs, first)
-    if len(tables) > 1:
-        raise UserError(f"{path}: the sheets {', '.join(tables)} all fit; save one on its own")
-    return tables.popitem()[1]
+    if len(fitting) > 1:
+        names = ", ".join(sheet.name for sheet, _ in fitting)
+        raise UserError(f"{path}: the sheets {names} all fit; save one on its own")
+    [(sheet, candidates)] = fitting
+    number = choose_header(candidates, where := f"{path}, {sheet.name}, row").number
+    header, *rows = sheet.as_shown()[number - sheet.corner[0] - 1 :]
+    body = ((f"{where} {n}", cells) for n, cells in enumerate(rows, number + 1))
+    return _checked(path, header, body, needs)
 
 
 def _checked(
     path: Path, names: list[str], rows: Iterable[tuple[str, list[str]]], needs: Needs
 ) -> Table:
-    needed = {column_key(name) for choices in needs for name in choices}
-    fewest = 1 + max(place for place, name in enumerate(names) if column_key(name) in needed)
+    fewest = 1 + max(_needed_places(names, needs))
     table = Table(path, names, [], [])
     for where, cells in rows:
         if any(cell.strip() for cell in cells) and cells != names:
@@ -167,17 +164,38 @@ def _checked(
     return table
 
 
-def _find_header(lines: list[str], needs: Needs) -> tuple[int, str, list[str]] | None:
-    """The first line that some separator splits into the needed columns, and what follows it."""
-    lone = None
-    for index, line in enumerate(lines[:LINES_BEFORE_HEADER]):
-        for separator in SEPARATORS:
-            if _has(names := header_cells(line, separator), needs):
-                if sum(map(bool, names)) > 1:
-                    return index + 1, separator, names
-                # One word may be a title. A single column's rows may hold bare commas.
-                lone = lone or (index + 1, separator if len(names) > 1 else "\x1f", names)
-    return lone
+def _find_header(path: Path, lines: list[str], needs: Needs) -> tuple[int, str, list[str]] | None:
+    """The header's line number, the separator, and the columns' names."""
+    candidates = []
+    for number, line in enumerate(lines[:LINES_BEFORE_HEADER], 1):
+        splits = {separator: header_cells(line, separator) for separator in SEPARATORS}
+        if fitting := [separator for separator, names in splits.items() if _has(names, needs)]:
+            separator = max(fitting, key=lambda separator: len(splits[separator]))
+            names = splits[separator]
+            # A single column's rows may hold bare commas.
+            separator = separator if len(names) > 1 else ONE_COLUMN
+            below = first_rows(lines, number, separator, len(names), ROWS_OF_EVIDENCE)
+            candidates.append(_candidate(number, names, below, needs, separator))
+    if not candidates:
+        return None
+    header = choose_header(candidates, f"{path}, line")
+    return header.number, header.separator, header.names
+
+
+def _candidate(
+    number: int,
+    names: list[str],
+    below: Iterable[tuple[int, list[str]]],
+    needs: Needs,
+    separator: str = "",
+) -> Candidate:
+    rows = {own: cells for own, cells in below if any(cell.strip() for cell in cells)}
+    return Candidate(number, names, _needed_places(names, needs), rows, separator)
+
+
+def _needed_places(names: Sequence[str], needs: Needs) -> list[int]:
+    needed = {column_key(name) for choices in needs for name in choices}
+    return [place for place, name in enumerate(names) if column_key(name) in needed]
 
 
 def _no_header(path: Path, needs: Needs, first: str) -> UserError:
@@ -204,7 +222,3 @@ def _as_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False)
-
-
-def _sheet_text(value: Any) -> str:
-    return f"{value:.15g}" if isinstance(value, float) else str(value)
