@@ -7,17 +7,16 @@ from pathlib import Path
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps
+from PIL import Image
 
 from runkit.errors import UserError
 from skipnet.vision.card import Preprocessing
+from skipnet.vision.data.decoding import decode, in_rgb
 
 type Pixels = UInt8[np.ndarray, "height width 3"]
 type Source = Path | Image.Image | np.ndarray | Callable[[], np.ndarray]
 """A file, a picture, its bytes, or a function that fetches them."""
 IMAGE_FILE = re.compile(r"(?i).*\.(avif|bmp|gif|hei[cf]|jfif|jpe?g|jpe|p[gnp]m|png|tiff?|webp)")
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-"""Pillow would also take PostScript, and run it."""
 OVERSAMPLING = 2
 SMALLEST_CROP = 0.35
 """Of an image's area, in training."""
@@ -28,14 +27,12 @@ def open_picture(source: Source, side: int) -> Image.Image:
 
     A JPEG that is many times `side` is decoded at a fraction of its size, which is much faster.
     """
-    if not isinstance(source, Path):
-        return _in_rgb(source if isinstance(source, Image.Image) else _from_array(source))
+    if isinstance(source, Path):
+        return decode(source, OVERSAMPLING * side)
     try:
-        with Image.open(source, formats=_FORMATS) as picture:
-            picture.draft(None, (OVERSAMPLING * side,) * 2)
-            return _in_rgb(picture)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{source}: not a readable image ({error}); replace or remove it") from None
+        return in_rgb(source if isinstance(source, Image.Image) else _from_array(source))
+    except ValueError as error:
+        raise UserError(f"an image is not readable ({error}); give 8 or 16 bits") from None
 
 
 def centred(source: Source, preprocessing: Preprocessing) -> Pixels:
@@ -75,16 +72,3 @@ def _from_array(source: np.ndarray | Callable[[], np.ndarray]) -> Image.Image:
             f"an image is {array.dtype} {array.shape}; give uint8, height by width by channels"
         )
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-
-
-def _in_rgb(picture: Image.Image) -> Image.Image:
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode.startswith("I;16"):
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    if picture.mode in ("I", "F"):
-        raise ValueError("its 32-bit values have no known range")
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(
-            Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")
-        )
-    return picture.convert("RGB")

@@ -130,14 +130,26 @@ def _tfds_splits(name: str) -> Mapping[str, Any]:
 
 def _read_source(split: tuple) -> Images:
     origin, whole, undecoded, (image, label), classes = split
-    labels = np.array([record[label] for record in undecoded])
+    with _damage_named(origin):
+        labels = np.array([record[label] for record in undecoded])
     if (labels < 0).any():
         raise UserError(f"{origin}: has no labels; save its labelled images as class folders")
-    return Images(
-        origin, [partial(_field, whole, i, image) for i in range(len(whole))], labels, classes
-    )
+    sources = [partial(_field, origin, whole, index, image) for index in range(len(labels))]
+    return Images(origin, sources, labels, classes)
 
 
-def _field(source: Any, index: int, key: str) -> np.ndarray:
-    with _ONE_READER:
+def _field(origin: str, source: Any, index: int, key: str) -> np.ndarray:
+    with _ONE_READER, _damage_named(origin):
         return source[index][key]
+
+
+@contextlib.contextmanager
+def _damage_named(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Its readers and decoders share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{origin}: its prepared copy is damaged ({cause}); delete its folder in "
+            "TFDS_DATA_DIR, which is ~/tensorflow_datasets by default"
+        ) from None

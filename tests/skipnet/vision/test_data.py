@@ -1,5 +1,9 @@
 import io
 import shutil
+import struct
+import subprocess
+import sys
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +18,7 @@ from skipnet.vision.data.checking import digests_of
 from skipnet.vision.data.pictures import augmented, centred, open_picture
 from skipnet.vision.data.reading import read_dataset, read_images
 from skipnet.vision.judging import hold_out
+from tests.helpers import ROOT
 from tests.skipnet.vision.small import save_colours
 
 GREYS = np.kron([[0, 80, 160], [240, 120, 40]], np.ones((8, 8))).astype(np.uint8)
@@ -29,6 +34,37 @@ def on_clear_black(path):
     Image.fromarray(np.dstack([0 * GREYS] * 3 + [255 - GREYS])).save(path)
 
 
+def with_a_tag_of_the_wrong_type(path):
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x0128, 2, 2, b"2")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.fromarray(np.rot90(GREYS)).save(path, exif=exif, quality=100)
+
+
+def write_png(path, size, depth, colour_type, rows):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    packer = zlib.compressobj(1)
+    data = b"".join(packer.compress(b"\0" + row) for row in rows) + packer.flush()
+    header = b"IHDR" + struct.pack(">IIBBBBB", *size, depth, colour_type, 0, 0, 0)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, b"IDAT" + data, b"IEND"])))
+
+
+def write_deep(path, values):
+    """Pillow cannot write 16-bit colour."""
+    height, width, channels = values.shape
+    if path.suffix == ".png":
+        rows = (row.astype(">u2").tobytes() for row in values)
+        return write_png(path, (width, height), 16, {2: 4, 3: 2, 4: 6}[channels], rows)
+    data, deflated = values.astype("<u2").tobytes(), "deflate" in path.name
+    data = zlib.compress(data) if deflated else data
+    tags = {256: width, 257: height, 258: 16, 259: 8 if deflated else 1, 262: 2, 273: 8}
+    tags |= {277: channels, 278: height, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    path.write_bytes(b"II*\0" + struct.pack("<I", 8 + len(data)) + data + directory)
+
+
 SAVED = {
     "grey.PNG": lambda path: Image.fromarray(GREYS).save(path),
     "deep.png": lambda path: Image.fromarray(GREYS.astype(np.uint16) * 257).save(path),
@@ -36,6 +72,9 @@ SAVED = {
     "cmyk.JPEG": lambda path: Image.fromarray(GREYS).convert("CMYK").save(path, quality=100),
     "rotated.jpg": rotated,
     "alpha.png": on_clear_black,
+    "wrong_tag.jpg": with_a_tag_of_the_wrong_type,
+    "wrong_tag.png": with_a_tag_of_the_wrong_type,
+    "broken_exif.png": lambda path: Image.fromarray(GREYS).save(path, exif=b"Exif\0\0II"),
 }
 
 
@@ -45,6 +84,47 @@ def test_every_way_of_saving_gives_the_same_picture(name, tmp_path):
     np.testing.assert_allclose(
         np.int32(open_picture(tmp_path / name, 32)), np.dstack([GREYS] * 3), atol=2
     )
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize(
+    "name",
+    ["L.png", "L.tif", "L.pgm", "LA.png", "RGB.png", "RGBA.png", "RGB.tif", "RGB.deflate.tif"],
+)
+def test_a_16_bit_file_is_scaled_by_the_bits_that_it_uses(name, bits, tmp_path):
+    mode, path = name.split(".")[0], tmp_path / name
+    expected = np.dstack([GREYS, GREYS // 2, 255 - GREYS] if "RGB" in mode else [GREYS])
+    values = (expected.astype(np.uint16) << bits - 8) + (1 << bits - 8) // 2
+    if mode == "L":
+        Image.fromarray(values[..., 0]).save(path)
+    else:
+        write_deep(path, np.dstack([values, *[np.full(GREYS.shape, 65535)] * ("A" in mode)]))
+    for source in (path, Image.open(path)):
+        assert (np.asarray(open_picture(source, 32)) == expected).all()
+
+
+def test_dark_bytes_that_were_widened_to_16_bits_stay_dark(tmp_path):
+    Image.fromarray((GREYS // 20).astype(np.uint16) * 257).save(path := tmp_path / "a.png")
+    assert (np.asarray(open_picture(path, 32))[..., 0] == GREYS // 20).all()
+
+
+def test_large_images_are_held_once_and_one_at_a_time(tmp_path):
+    side, (red, clear) = 6000, (bytes([200, 0, 0, 255]), bytes(4))
+    row = red * (side // 2) + (red + clear) * (side // 4)
+    write_png(path := tmp_path / "a.png", (side, side), 8, 6, [row] * side)
+    script = """
+import re, sys
+from pathlib import Path
+from skipnet.vision.card import Preprocessing
+from skipnet.vision.data.images import batches
+peak = lambda: 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+before, (pixels, _) = peak(), batches([Path(sys.argv[1])] * 2, Preprocessing(), 1)
+print(peak() - before, *pixels[0, 100, 20], *pixels[0, 100, 200])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, path], cwd=ROOT)
+    memory, *colours = map(int, printed.split())
+    assert memory < 1.8 * 4 * side**2
+    np.testing.assert_allclose(colours, [200, 0, 0, 227, 127, 127], atol=2)
 
 
 @pytest.mark.parametrize("shape", [(50, 91), (333, 47), (20, 21)])
