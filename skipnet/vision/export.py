@@ -11,6 +11,7 @@ from runkit.settings import as_plain
 from skipnet.vision.classifier import FORMAT, FORMAT_KEY
 from skipnet.vision.graph import IMAGE, Node, walk
 from skipnet.vision.model import Model
+from skipnet.vision.quantisation.grids import LARGEST_WEIGHT
 from skipnet.vision.quantisation.integer import integer_convs
 from skipnet.vision.resnet import POOL_WINDOW
 
@@ -89,7 +90,10 @@ class _Writer:
         if grid.bits <= 4:
             # A runtime folds the cast when it loads the file, and then finds an int8 convolution.
             stored = self._add("Cast", stored.astype(ml_dtypes.int4), to=TensorProto.INT8)
-        zeros = np.zeros(len(bias), np.int8)
+        zeros: np.ndarray = np.zeros(len(bias), np.int8)
+        if grid.high > LARGEST_WEIGHT:
+            # From an earlier release. The kernels for unsigned weights are slower, but exact.
+            stored, zeros = ((x.astype(np.int16) + 128).astype(np.uint8) for x in (stored, zeros))
         return (
             self._add("DequantizeLinear", stored, np.asarray(grid.scale), zeros, axis=0),
             self._add("DequantizeLinear", bias, unit, axis=0),

@@ -14,7 +14,7 @@ probe (uint8[1, 4] x, int8[4, 1] w) => (int32[1, 1] y) { y = MatMulInteger(x, w)
 def open_session(file: str | bytes) -> onnxruntime.InferenceSession:
     options = session_options()
     if _int8_saturates():
-        # This converts the weights to unsigned bytes, whose kernels are exact but slower.
+        # For files of earlier releases: it makes weights beyond 64 unsigned, and leaves others.
         options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 

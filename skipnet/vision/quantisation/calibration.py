@@ -70,7 +70,7 @@ def calibrate(
 def weight_grid(weight: np.ndarray, bits: int, floor: np.ndarray | float = 0) -> Grid:
     """`floor` keeps a nearly dead filter's scale large enough for its bias."""
     matrix = weight.reshape(-1, weight.shape[-1])
-    widest = np.abs(matrix).max(0) / (2 ** (bits - 1) - 1)
+    widest = np.abs(matrix).max(0) / Grid.signed(np.ones(()), bits).high
     shares = WEIGHT_SHARES[: 1 if bits == 8 else None]
     scales = np.maximum(shares[:, None] * widest, np.maximum(floor, 1e-12))
     grids = (Grid.signed(scale, bits) for scale in scales)

@@ -10,6 +10,9 @@ from jaxtyping import Array
 from skipnet.vision.graph import Node, convolutions
 from skipnet.vision.resnet import Edit, Maps, ResNet, unedited
 
+LARGEST_WEIGHT = 64
+"""An x86 CPU without VNNI adds pairs of products in 16 bits, which hold 2 * 255 * 64 at most."""
+
 
 class Grid(NamedTuple):
     """A value is `scale * (integer - zero)`, for an integer from `low` to `high`.
@@ -24,9 +27,11 @@ class Grid(NamedTuple):
 
     @classmethod
     def signed(cls, scale: np.ndarray, bits: int) -> "Grid":
-        """For weights. -128 is left out, since some int8 kernels overflow on it."""
+        """For weights."""
         half = 2 ** (bits - 1)
-        return cls(*map(np.float32, (scale, 0, max(-half, -127), half - 1)))
+        return cls(
+            *map(np.float32, (scale, 0, max(-half, -LARGEST_WEIGHT), min(half - 1, LARGEST_WEIGHT)))
+        )
 
     @property
     def bits(self) -> int:

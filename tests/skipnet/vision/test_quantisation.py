@@ -17,6 +17,7 @@ from skipnet.vision.quantisation.calibration import (
 )
 from skipnet.vision.quantisation.grids import Grid
 from skipnet.vision.quantisation.integer import integer_convs, integer_logits
+from skipnet.vision.quantisation.rounding import with_compensated_rounding
 from skipnet.vision.quantisation.widths import mixed_widths, sensitivities, uniform_widths
 from skipnet.vision.resnet import ResNet
 from tests.skipnet.vision.small import random_images
@@ -41,15 +42,17 @@ def test_rounding_and_its_gradient_match_torch():
 @pytest.mark.parametrize("bits", range(2, 9))
 def test_fitted_grids_are_near_the_best_for_a_normal_distribution(bits):
     # Max (1960) and its continuations: the least squared error of a uniform quantiser.
-    best = {2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.003495, 6: 0.00104, 7: 0.000304, 8: 0.0000877}[
-        bits
-    ]
+    best = {2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.003495, 6: 0.00104, 7: 0.000304, 8: 0.0000877}
     x = np.random.default_rng(0).normal(size=(1, 1, 20_000, 2)).astype(np.float32)
     seen = Observed(x + 1, np.ones(1), np.array([x.min(), x.max()]) + 1, None, None)
-    for grid, values in ((activation_grid(seen, bits), x + 1), (weight_grid(x, bits), x)):
+    # 8-bit weights use half of their integers.
+    for grid, values, used in (
+        (activation_grid(seen, bits), x + 1, bits),
+        (weight_grid(x, bits), x, min(bits, 7)),
+    ):
         assert grid.bits == bits
         # Ours must also hold an exact zero.
-        assert np.square(grid.nearest(values) - values).mean() < 1.55 * best
+        assert np.square(grid.nearest(values) - values).mean() < 1.55 * best[used]
 
 
 @pytest.mark.parametrize(("bits", "activation_bits"), [(8, 8), (4, 6), (2, 3)])
@@ -72,6 +75,41 @@ def test_onnx_runtime_jax_and_the_simulation_agree(
     ops = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
     assert ops.count("QLinearConv") == len(model.network.arrays)
     assert ops.count("DequantizeLinear") == 1
+
+
+@pytest.mark.parametrize("kind", ["8 bits", "7 bits", "an earlier release's"])
+def test_the_file_cannot_saturate_under_default_options(resnet, colour_images, kind):
+    model = quantised(resnet, colour_images, 7 if kind == "7 bits" else 8)
+    if kind == "an earlier release's":
+        grids = model.quantisation.weights
+        for name, grid in grids.items():
+            grids[name] = Grid(grid.scale * grid.high / 127, *np.float32([0, -127, 127]))
+    file = to_onnx(model)
+    # What holds on any CPU: a pair of products with bytes fits in 16 bits, or no weight is signed.
+    weights = map(onnx.numpy_helper.to_array, onnx.load_from_string(file).graph.initializer)
+    signed = [np.abs(np.int32(x)).max() for x in weights if x.ndim == 4 and x.dtype == np.int8]
+    assert 2 * 255 * max(signed, default=0) < 2**15
+    assert len(signed) == (0 if kind == "an earlier release's" else len(model.network.arrays))
+
+    images = 3 * random_images(16).transpose(0, 3, 1, 2)
+    found = onnxruntime.InferenceSession(file).run(None, {"image": images})[0]
+    step = model.quantisation.activations["head"].scale
+    assert np.abs(found - in_jax(model).run(images)).mean() < 0.25 * step
+
+
+def test_compensated_rounding_lowers_the_error_of_the_weights(resnet, colour_images):
+    quantisation, exact = (
+        quantised(resnet, colour_images).quantisation,
+        resnet.logits(colour_images),
+    )
+
+    def error(network):
+        rounded = Model(network, resnet.card, quantisation).dequantised()
+        return np.square(rounded.logits(colour_images) - exact).mean()
+
+    assert error(with_compensated_rounding(resnet.network, quantisation)) < 0.8 * error(
+        resnet.network
+    )
 
 
 def test_8_bits_are_close_to_float_even_with_a_dead_filter_and_4_bits_are_half_the_size(
