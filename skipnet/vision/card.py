@@ -38,3 +38,12 @@ class Card:
     classes: tuple[str, ...]
     imagenet: bool = False
     """The classes are ImageNet's thousand in their usual order, so WordNet ids name them too."""
+
+    @property
+    def unnamed(self) -> bool:
+        return all(name == placeholder(index) for index, name in enumerate(self.classes))
+
+
+def placeholder(index: int) -> str:
+    """What transformers calls an output that was given no name."""
+    return f"LABEL_{index}"

@@ -37,9 +37,7 @@ class Classifier:
         """A run directory, or its ONNX file."""
         path = Path(path).expanduser()
         if not (file := path / ONNX_FILE if path.is_dir() else path).is_file():
-            raise UserError(
-                f"{file}: missing; give a run that compress has finished, or its {ONNX_FILE}"
-            )
+            raise UserError(f"{file}: missing; run its compress command again, or give another run")
         return cls.of_onnx(str(file))
 
     @classmethod
@@ -53,7 +51,7 @@ class Classifier:
             version = metadata.pop(FORMAT_KEY)
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise UserError(
-                f"{origin}: not a file that compress wrote ({error!r}); restore it"
+                f"{origin}: not a file that compress wrote ({error!r}); run its compress again"
             ) from None
         if version != FORMAT:
             raise UserError(f"{origin}: has format {version}; this release reads {FORMAT}; upgrade")

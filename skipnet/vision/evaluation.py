@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -10,12 +11,14 @@ from typing import Literal
 import jax
 import numpy as np
 
+from runkit.console import say
 from runkit.errors import UserError
 from runkit.rundir import Record
 from skipnet.vision.classifier import BATCH_SIZE, Classifier
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_images
 from skipnet.vision.export import to_onnx
+from skipnet.vision.matching import in_words, match_outputs, renamed
 from skipnet.vision.model import Model
 from skipnet.vision.quantisation.integer import integer_convs, integer_logits
 from skipnet.vision.resnet import ResNet
@@ -23,6 +26,7 @@ from skipnet.vision.runs import CompressedRun, is_run, load_model
 
 MAX_BATCH_SIZE = 1024
 TIMED_SECONDS = 0.25
+MATCHED_IMAGES = 512
 
 
 def evaluate(
@@ -38,10 +42,17 @@ def evaluate(
             f"give a batch size from 1 to {MAX_BATCH_SIZE}, and onnx or jax as the engine"
         )
     images = data if isinstance(data, Images) else read_images(data)
-    if isinstance(model, Model):
-        return measure(model, images, engine, batch_size)[0]
-    file = CompressedRun.open(model).onnx.read_bytes() if is_run(model) else None
-    return measure(load_model(model), images, engine, batch_size, file)[0]
+    file = None
+    if not isinstance(model, Model):
+        file = CompressedRun.open(model).exported() if is_run(model) else None
+        model = load_model(model)
+    if model.card.unnamed and not images.known_to(model.card):
+        sample = images.sample(max(MATCHED_IMAGES, 4 * len(images.classes)), 0)
+        logits = Classifier.of_onnx(file or to_onnx(model)).logits(sample.sources)
+        if match := match_outputs(logits, sample, model.card):
+            say(f"the model's outputs have no names; taking it that {in_words(match.outputs)}")
+            model = replace(model, card=renamed(model.card, match.outputs))
+    return measure(model, images, engine, batch_size, file)[0]
 
 
 def measure(

@@ -1,5 +1,6 @@
 """A network with its card and, once it is quantised, its grids; and the file that holds them."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +41,13 @@ class Model:
             return self
         return Model(jax.device_get(rounded_network(self.network, self.quantisation)), self.card)
 
+    def fingerprint(self) -> str:
+        """Of everything that decides its answers."""
+        digest = hashlib.sha256(repr((self.network.graph, as_plain(self.card))).encode())
+        for array in jax.tree.leaves(self._tree):
+            digest.update(np.asarray(array).tobytes())
+        return digest.hexdigest()[:16]
+
     def whole_batches(self, images: Images) -> Iterator[Batch]:
         """Of one shape, so that one program serves: the last is filled with the first images."""
         filled = images.take(np.resize(np.arange(len(images)), -(-len(images) // BATCH) * BATCH))
@@ -58,7 +66,10 @@ class Model:
 
     @classmethod
     def load(cls, path: Path) -> "Model":
-        arrays, description = load_tensors(path, "model")
+        try:
+            arrays, description = load_tensors(path, "model")
+        except FileNotFoundError:
+            raise UserError(f"{path}: missing; restore it, or compress into a new --out") from None
         parts: dict[str, Any] = {}
         try:
             for key, array in arrays.items():
@@ -67,9 +78,10 @@ class Model:
             convs = {name: (x["weight"], x["bias"]) for name, x in parts["convs"].items()}
             network = ResNet(tuple(Node(*node) for node in description["graph"]), convs)
             quantisation = _quantisation_of(parts) if "weights" in parts else None
+            card = description["card"]
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path}: not a model that compress wrote ({error!r})") from None
-        return cls(network, parse(Card, description["card"], path), quantisation)
+        return cls(network, parse(Card, card, path), quantisation)
 
     @property
     def _tree(self) -> dict[str, Any]:

@@ -7,21 +7,24 @@ from pathlib import Path
 import numpy as np
 
 import runkit.settings
+from runkit.console import say
 from runkit.errors import UserError
+from runkit.files import local_path
 from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
 from skipnet.vision.data.checking import digests_of
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_dataset, read_images
-from skipnet.vision.evaluation import measure
+from skipnet.vision.head import LinearProbe, with_class_names
 from skipnet.vision.judging import FEWEST_LABELS, Judge, hold_out
 from skipnet.vision.model import Model
 from skipnet.vision.pruning.cutting import cost_of, least_cost
-from skipnet.vision.runs import SYSTEM, CompressedRun, load_model
+from skipnet.vision.runs import SYSTEM, CompressedRun, is_run, load_model
 from skipnet.vision.settings import FLOAT_BITS, CompressSettings
 from skipnet.vision.steps import Steps
 from skipnet.vision.strategies import Compression, onnx_logits
+from skipnet.vision.summary import Validation, updated
 
 
 def load_recipe(path: str | Path) -> CompressSettings:
@@ -36,67 +39,112 @@ def compress(
     *,
     judge: str | Path | None = None,
 ) -> Record:
-    """`judge` holds class folders on which to judge the tolerance, instead of a part of train/."""
-    settings = checked(settings)
+    """Prunes and quantises a model into `out`/model.onnx, or resumes or refreshes that run.
+
+    Args:
+        settings: The model, and how far to compress it.
+        data: A folder with train/ and perhaps val/, or a tensorflow-datasets name.
+        out: The run directory.
+        judge: Class folders on which to judge the tolerance, instead of a part of train/.
+
+    Returns:
+        The figures of the result on val/ as it now is, with those of `dense` and `given` inside.
+
+    Raises:
+        UserError: If `out` holds a run of another model, other settings or other training images.
+    """
+    settings, path = checked(settings), local_path(out).expanduser()
     _check(settings, judge)
-    (train, validation), held_out = read_dataset(data), read_images(judge) if judge else None
-    start = _starting_model(settings)
+    (train, val), held_out = read_dataset(data), read_images(judge) if judge else None
+    given = load_model(settings.model)
+    start = _starting_model(given, settings)
     card = train.card_from(start.card)
-    for images in filter(None, (validation, held_out)):
-        digests_of(images.labelled_for(card))
-    digests = digests_of(train)
+    of_val, of_judge = (x and _fingerprint_of(x.labelled_for(card)) for x in (val, held_out))
+    validation, digests = (
+        Validation(val, _fingerprint(of_val or "", of_judge or "")),
+        digests_of(train),
+    )
     arrays = start.network.arrays
     description = {
         "settings": as_plain(settings),
         "model_fingerprint": _fingerprint(*arrays["stem"], *arrays["head"]),
         "data_fingerprint": _fingerprint(digests, train.labels, train.classes),
         "judged_images": held_out and len(held_out),
-    }
+    } | _if_recorded(path, whole_model_fingerprint=given.fingerprint(), judge_fingerprint=of_judge)
     if settings.prune is None and held_out is None:
         train, held_out = hold_out(train, digests, settings.seed)
 
-    with RunDirectory.claim(Path(out).expanduser(), SYSTEM, description) as directory:
+    def judge_of(baseline: Model, head: Record, images: Images) -> Judge:
+        unseen = bool(judge) or not head["kept"]
+        by_labels = settings.judge_by == "labels" or (
+            settings.judge_by == "auto" and unseen and len(images) >= FEWEST_LABELS
+        )
+        labels = images.labelled_for(baseline.card).labels if by_labels else None
+        return Judge(onnx_logits(baseline, images), labels)
+
+    @on_leader
+    def refresh(run: CompressedRun, summary: Record) -> None:
+        dense, model = run.dense(), run.model()
+        if run.export(model):
+            say(f"{run.onnx}: was missing or out of date, so it was written again")
+        if summary.get("measured_on") != validation.fingerprint:
+            head = summary.get("head") or _head_of_earlier_release(start, train, settings.seed)
+            figures = validation.figures(with_class_names(given, head), dense, model)
+            if judge and held_out:
+                figures |= judge_of(dense, head, held_out).verdict(onnx_logits(model, held_out))
+            run.directory.finish(updated(summary, figures | {"head": head}))
+
+    with RunDirectory.claim(path, SYSTEM, description) as directory:
         run = CompressedRun(directory)
-        if directory.summary() is None:
-            steps = Steps(run, settings, train.labelled_for(card), start)
-            compression = Compression(steps, validation)
+        if summary := run.summary():
+            refresh(run, summary)
+        else:
+            steps = Steps(run, settings, train, given, start, validation.fingerprint)
+            compression = Compression(steps, val)
             verdict: Record
             if held_out is None:
                 model, verdict = compression.to_budget(settings.prune or 0), {}
             else:
-                unseen = bool(judge) or card != start.card
-                model, verdict = compression.to_tolerance(_judge(steps, held_out, unseen), held_out)
-            _finish(compression, model, verdict)
-        return {"run": str(out), "onnx": str(run.onnx)} | (directory.summary() or {})
-
-
-def _judge(steps: Steps, held_out: Images, unseen: bool) -> Judge:
-    asked = steps.settings.judge_by
-    by_labels = asked == "labels" or (asked == "auto" and unseen and len(held_out) >= FEWEST_LABELS)
-    labels = held_out.labelled_for(steps.dense.card).labels if by_labels else None
-    return Judge(onnx_logits(steps.dense, held_out), labels)
+                judging = judge_of(steps.baseline, steps.head, held_out)
+                model, verdict = compression.to_tolerance(judging, held_out)
+            _finish(compression, validation, model, verdict)
+        result = {key: x for key, x in (run.summary() or {}).items() if key != "superseded"}
+        return {"run": str(out), "onnx": str(run.onnx)} | result
 
 
 @on_leader
-def _finish(compression: Compression, model: Model, verdict: Record) -> None:
+def _finish(
+    compression: Compression, validation: Validation, model: Model, verdict: Record
+) -> None:
     steps = compression.steps
-    before, dense_logits = measure(steps.dense, compression.validation)
-    after, logits = measure(model, compression.validation)
-    if logits is not None and dense_logits is not None:
-        after["agreement"] = float(100 * (logits.argmax(1) == dense_logits.argmax(1)).mean())
     stages = {name: steps.run.seconds(name) for name in steps.taken}
-    summary = after | {
-        "pruned": 1 - steps.cost(model) / steps.cost(steps.dense),
-        "dense": before,
+    summary = validation.figures(steps.given, steps.baseline, model) | {
+        "head": steps.head,
+        "pruned": 1 - steps.cost(model) / steps.cost(steps.baseline),
         "curve": compression.curve,
         "seconds": sum(stages.values()),
         "stages": stages,
     }
-    steps.run.finish(steps.dense, model, summary | verdict)
+    steps.run.finish(steps.baseline, model, summary | verdict)
 
 
-def _starting_model(settings: CompressSettings) -> Model:
-    model = load_model(settings.model).dequantised()
+@on_leader
+def _if_recorded(path: Path, **entries: object) -> Record:
+    """A run of an earlier release lacks some, and is still the same run."""
+    stored = RunDirectory.open(path, SYSTEM).description if is_run(path) else entries
+    return {key: value for key, value in entries.items() if key in stored}
+
+
+def _head_of_earlier_release(start: Model, train: Images, seed: int) -> Record:
+    """It replaced every head that did not name the classes."""
+    head = LinearProbe(start, train, seed).choose_head(None)
+    if head["kept"] and head["outputs"]:
+        say("this run replaced a head that fits its classes; choose another --out to keep it")
+    return head | {"kept": train.known_to(start.card)}
+
+
+def _starting_model(given: Model, settings: CompressSettings) -> Model:
+    model = given.dequantised()
     own = model.card.preprocessing
     if size := settings.image_size:
         resized = replace(own, size=size, resize=own.resize * size // own.size)
@@ -119,6 +167,10 @@ def _check(s: CompressSettings, judge: str | Path | None) -> None:
         raise UserError("--bits 32 stays float; drop --strategy, --activation-bits, --qat-epochs")
     if s.strategy == "joint" and not s.round_epochs:
         raise UserError("--strategy joint trains before each cut; give --round-epochs")
+
+
+def _fingerprint_of(images: Images) -> str:
+    return _fingerprint(digests_of(images), images.labels)
 
 
 def _fingerprint(*arrays: object) -> str:

@@ -11,7 +11,7 @@ from runkit.console import say
 from runkit.errors import UserError
 from runkit.settings import parse
 from skipnet.hub import Tensors, model_folder, read_json
-from skipnet.vision.card import Card, Interpolation, Preprocessing
+from skipnet.vision.card import Card, Interpolation, Preprocessing, placeholder
 from skipnet.vision.data.labels import wordnet_ids
 from skipnet.vision.graph import HEAD, convolutions, resnet_graph
 from skipnet.vision.resnet import ResNet
@@ -139,6 +139,6 @@ def _card(preprocessing: Preprocessing, config: dict[str, Any], outputs: int) ->
     names = {str(index): str(name) for index, name in names.items()}
     first = names.get("0", "tench")
     imagenet = outputs == 1000 and first.startswith(("tench", "LABEL_", wordnet_ids()[0]))
-    fallback = wordnet_ids() if imagenet else [str(index) for index in range(outputs)]
+    fallback = wordnet_ids() if imagenet else list(map(placeholder, range(outputs)))
     classes = tuple(names.get(str(index), name) for index, name in enumerate(fallback))
     return Card(preprocessing=preprocessing, classes=classes, imagenet=imagenet)

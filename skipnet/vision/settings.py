@@ -19,6 +19,8 @@ class CompressSettings:
     """A Hugging Face name, a model's folder, an earlier run, or that run's dense.safetensors."""
     image_size: Side | None = None
     """Take images of this side, and not the model's own. MACs fall with its square."""
+    new_head: bool | None = None
+    """Fit a new head to the classes, and fine-tune. By default, only if its own does not fit."""
     prune: Fraction | None = None
     """The share of the budget to remove. By default, as much as --tolerance allows."""
     budget: Budget = "macs"

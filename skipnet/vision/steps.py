@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
+from runkit.console import say
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
 from skipnet.vision import training
 from skipnet.vision.data.images import Images
 from skipnet.vision.graph import class_specific, last_stage
-from skipnet.vision.head import with_new_head
+from skipnet.vision.head import LinearProbe, with_class_names
+from skipnet.vision.matching import in_words
 from skipnet.vision.model import Model
 from skipnet.vision.pruning.cutting import cost_of, plan_cut, removed
 from skipnet.vision.pruning.importance import by_fisher, by_magnitude
 from skipnet.vision.pruning.reconstruction import reconstructed
 from skipnet.vision.quantisation.calibration import calibrate
+from skipnet.vision.quantisation.rounding import with_compensated_rounding
 from skipnet.vision.quantisation.widths import mixed_widths, uniform_widths
 from skipnet.vision.runs import CompressedRun
 from skipnet.vision.settings import FLOAT_BITS, CompressSettings
@@ -34,19 +37,45 @@ class Steps:
     run: CompressedRun
     settings: CompressSettings
     images: Images
-    """Labelled for the dense model."""
+    """They become labelled for the dense model."""
+    given: Model
     start: Model
+    """The given model in float32, for images of the run's size."""
+    measured_on: str
+    """The fingerprint of the images that stages are measured on."""
     taken: list[str] = field(default_factory=list)
+    head: Record = field(init=False)
     dense: Model = field(init=False)
+    """What is pruned, and what retraining imitates."""
 
     def __post_init__(self) -> None:
         """Makes the dense model, which is the first step of every compression."""
-        self.dense, s = self.start, self.settings
-        if self.images.classes != self.start.card.classes:
-            model = self._stage("head", lambda _: with_new_head(self.start, self.images, s.seed))
+        s = self.settings
+        probe = LinearProbe(self.start, self.images, s.seed)
+        if self.images.known_to(self.start.card):
+            self.head = probe.choose_head(s.new_head)
+        else:
+            # A run that an earlier release began may have replaced the head already.
+            new_head = self.run.has_begun("head") or s.new_head
+            found = self._noted("matching", lambda: probe.choose_head(new_head), None)
+            self.head = {key: found[key] for key in ("kept", "outputs")}
+        self.given = with_class_names(self.given, self.head)
+        if self.head["kept"]:
+            if self.head["outputs"]:
+                say(f"keeping the model's head, whose output {in_words(self.head['outputs'])}")
+            self.dense = with_class_names(self.start, self.head)
+            self.images = self.images.labelled_for(self.dense.card)
+        else:
+            say(f"fitting a new head to the {len(self.images.classes)} classes")
+            self.dense = self._stage("head", lambda _: probe.with_new_head())
             self.dense = self._trained(
-                "finetune", model, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL, 1
+                "finetune", self.dense, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL, 1
             )
+
+    @property
+    def baseline(self) -> Model:
+        """What a loss is measured against: the model as it was given, if it keeps its head."""
+        return self.given if self.head["kept"] else self.dense
 
     @property
     def time_spent(self) -> float:
@@ -96,8 +125,12 @@ class Steps:
         return self._trained(name, model, epochs, rate, until, labels, s.sparsity_weight * sparse)
 
     def noted(self, name: str, measure: Callable[[], Record]) -> Record:
+        return self._noted(name, measure, self.measured_on)
+
+    def _noted(self, name: str, measure: Callable[[], Record], measured_on: str | None) -> Record:
+        self.run.drop_if_damaged(name, self.taken, has_model=False)
         self.taken.append(name)
-        return self.run.noted(name, measure)
+        return self.run.noted(name, measure, measured_on)
 
     def _trained(
         self,
@@ -139,7 +172,9 @@ class Steps:
             if s.mean_bits
             else uniform_widths(model, s.bits)
         )
-        return replace(model, quantisation=calibrate(model, images, widths, s.activation_bits))
+        quantisation = calibrate(model, images, widths, s.activation_bits)
+        network = with_compensated_rounding(model.network, quantisation)
+        return Model(network, model.card, quantisation)
 
     def _sample(self, share: float, seed: int) -> Images:
         affordable = IMAGES_PER_MINUTE * (self.settings.max_minutes or math.inf)
@@ -158,6 +193,7 @@ class Steps:
     def _stage(
         self, name: str, make: Callable[[RunDirectory], Model], trains: bool = False
     ) -> Model:
+        self.run.drop_if_damaged(name, self.taken, has_model=True)
         model = self.run.stage(name, make, trains)
         self.taken.append(name)
         return model

@@ -61,8 +61,8 @@ class Compression:
         model, pace = self._opening(), 0.0
         best = judged("unpruned", model)
         if best[1]["loss"] > tolerance:
-            say("quantising alone loses more than --tolerance, so the model stays in float32")
-            return steps.dense, best[1] | {"loss": 0.0, "loss_bound": 0.0}
+            say("even unpruned it loses more than --tolerance, so the model is not compressed")
+            return steps.baseline, best[1] | {"loss": 0.0, "loss_bound": 0.0}
         if best[1]["loss_bound"] > tolerance:
             say(
                 f"{len(images)} images cannot show a loss under --tolerance, so nothing is pruned; "

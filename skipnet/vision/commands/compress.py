@@ -33,13 +33,15 @@ def main(flags: Flags) -> Result:
 
 
 def describe(result: Result) -> str:
-    rows = {"dense": result["dense"], "compressed": result}
-    lines = [
-        table({name: {key: row[key] for key in _SHOWN if key in row} for name, row in rows.items()})
-    ]
+    rows = {"as given": result["given"]}
+    if result["dense"] != result["given"]:
+        rows["dense" if result["head"]["kept"] else "with a new head"] = result["dense"]
+    rows["compressed"] = result
+    keys = [key for key in _SHOWN if key in result]
+    lines = [table({name: {key: row.get(key) for key in keys} for name, row in rows.items()})]
     if "loss" in result:
         lines.append(
             "judged by {judged_by} on {judged_images} held-out images, it loses {loss:.1f} points, "
             "and at most {loss_bound:.1f}".format(**result)
         )
-    return "\n".join([*lines, f"wrote {result['onnx']}"])
+    return "\n".join([*lines, f"the model is {result['onnx']}"])

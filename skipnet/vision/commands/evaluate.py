@@ -19,7 +19,7 @@ class Flags(Options):
     model: str | None = None
     """A Hugging Face name or a model's folder."""
     dense: bool = False
-    """Measure the model that the run started from, after any fine-tuning."""
+    """Measure the model as the run was given it, or after fine-tuning if its head is new."""
     engine: Literal["onnx", "jax"] = "onnx"
     batch_size: int = 8
 

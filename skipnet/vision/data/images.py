@@ -37,9 +37,13 @@ class Images:
     def sample(self, count: int, seed: int) -> "Images":
         return self.take(np.random.default_rng(seed).permutation(len(self))[:count])
 
+    def known_to(self, card: Card) -> bool:
+        """Whether its model has all these classes, by name."""
+        return len(outputs_for(self.classes, card)) == len(self.classes)
+
     def card_from(self, card: Card) -> Card:
         """The same card if its model knows all these classes; otherwise one for just these."""
-        if len(outputs_for(self.classes, card)) == len(self.classes):
+        if self.known_to(card):
             return card
         if len(self.classes) < 2:
             raise UserError(

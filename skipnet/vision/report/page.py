@@ -31,7 +31,7 @@ def write_report(
     page, images = page_path(out or opened[0].directory.path / "report.html"), read_images(data)
     names = [run.directory.path.resolve().name for run in opened]
     names = names if len({"dense", *names}) > len(names) else [f"run {path}" for path in runs]
-    summaries, dense = [run.directory.summary() or {} for run in opened], opened[0].dense()
+    summaries, dense = [run.summary() or {} for run in opened], opened[0].dense()
     with tempfile.TemporaryDirectory() as folder:
         (dense_file := Path(folder, ONNX_FILE)).write_bytes(to_onnx(dense))
         rows = _measured([dense_file, *(run.onnx for run in opened)], images)
@@ -46,7 +46,12 @@ def write_report(
         "curves": {
             name: [summary["dense"], *summary["curve"]]
             for name, summary in zip(names, summaries, strict=True)
-            if summary["curve"] and "top1" in summary
+            if summary["curve"] and all("top1" in point for point in summary["curve"])
+        },
+        "replaced_heads": {
+            name: {key: summary[key]["top1"] for key in ("given", "dense")}
+            for name, summary in zip(names, summaries, strict=True)
+            if "top1" in summary.get("given", {}) and not summary["head"]["kept"]
         },
     }
     return write_page(page, "vision/report/page.html", report, _draw(report))

@@ -12,3 +12,8 @@ def resnet(resnet_folder):
 @pytest.fixture(scope="session")
 def colour_images(colours):
     return read_dataset(colours).train.sample(64, 0)
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr("skipnet.vision.evaluation.TIMED_SECONDS", 0.01)

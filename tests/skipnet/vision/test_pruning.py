@@ -87,5 +87,7 @@ def test_a_new_head_is_scikit_learns_ridge_with_leave_one_out():
     x = rng.normal(size=(40, 25))
     y = x[:, :2] + rng.normal(size=(40, 2))
     oracle = RidgeCV(PENALTIES * x.var(0).mean() * len(x)).fit(x, y)
-    weight, bias = ridge(x, y)
+    weight, bias, left_out = ridge(x, y)
+    without_first = RidgeCV([oracle.alpha_]).fit(x[1:], y[1:])
+    np.testing.assert_allclose(left_out[:1], without_first.predict(x[:1]), atol=1e-6)
     np.testing.assert_allclose(x @ weight + bias, oracle.predict(x), atol=1e-6)

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -15,10 +16,16 @@ from skipnet.vision.api import (
     load_recipe,
     write_report,
 )
+from skipnet.vision.head import LinearProbe
+from skipnet.vision.resnet import ResNet
 from skipnet.vision.steps import Steps
 from tests.helpers import ROOT, command
 
 pytestmark = pytest.mark.xdist_group("vision")
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +76,6 @@ def test_a_moved_run_works_in_a_new_process_and_its_onnx_file_alone_predicts(
 def test_an_interrupted_run_resumes_to_the_same_file(
     finished, settings, colours, tmp_path, monkeypatch
 ):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     with monkeypatch.context() as patch:
         patch.setattr(Steps, "retrained", interrupt)
         with pytest.raises(KeyboardInterrupt):
@@ -103,6 +107,117 @@ def test_with_no_budget_a_run_is_judged_on_images_that_it_holds_out(finished, co
     )
     assert "judged by agreement on 24 held-out images" in done.stdout
     assert CompressedRun.open(tmp_path).directory.summary()["loss_bound"] <= 10
+
+
+def rewrite(path, edit):
+    edit(stored := json.loads(path.read_text()))
+    path.write_text(json.dumps(stored))
+
+
+def with_swapped_val(colours, folder):
+    shutil.copytree(colours, folder)
+    for old, new in (("red", "x"), ("blue", "red"), ("x", "blue")):
+        (folder / "val" / old).rename(folder / "val" / new)
+    return folder
+
+
+@pytest.fixture
+def copy(finished, tmp_path, untimed):
+    return shutil.copytree(finished["run"], tmp_path / "copy")
+
+
+def test_figures_follow_a_changed_val(finished, settings, colours, copy, tmp_path):
+    result = compress(settings, data := with_swapped_val(colours, tmp_path / "data"), copy)
+    assert result["top1"] == result["dense"]["top1"] == pytest.approx(100 / 3)
+    assert ["top1" in point for point in result["curve"]] == [False]
+    assert CompressedRun.open(copy).summary()["superseded"]["curve"] == finished["curve"]
+    shutil.rmtree(data / "val")
+    assert "top1" not in compress(settings, data, copy)
+
+
+def test_a_resumed_run_measures_its_rounds_on_the_new_val(
+    settings, colours, tmp_path, monkeypatch, untimed
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Steps, "retrained", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            compress(
+                settings := replace(settings, finetune_epochs=0, recover_epochs=0),
+                colours,
+                tmp_path / "run",
+            )
+    result = compress(settings, with_swapped_val(colours, tmp_path / "data"), tmp_path / "run")
+    assert result["curve"][0]["top1"] == result["top1"] < 50
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\x08")])
+def test_a_lost_onnx_file_is_written_again(finished, settings, colours, copy, damage):
+    damage(copy / "model.onnx")
+    with pytest.raises(UserError, match=r"model\.onnx: .*compress"):
+        evaluate(copy, colours)
+    compress(settings, colours, copy)
+    assert (copy / "model.onnx").read_bytes() == Path(finished["onnx"]).read_bytes()
+
+
+def test_a_run_from_before_val_was_recorded_keeps_its_figures(finished, settings, colours, copy):
+    new = "whole_model_fingerprint", "judge_fingerprint"
+    rewrite(copy / "run.json", lambda run: [run["description"].pop(key) for key in new])
+    rewrite(copy / "run.json", lambda run: run["description"]["settings"].pop("new_head"))
+    rewrite(
+        copy / "summary.json", lambda x: [x.pop(key) for key in ("given", "head", "measured_on")]
+    )
+    result = compress(settings, colours, copy)
+    assert all(result[key] == finished[key] for key in ("top1", "curve", "head", "measured_on"))
+
+
+def test_another_middle_layer_or_judge_is_another_run(resnet, colours, tmp_path, monkeypatch):
+    monkeypatch.setattr(LinearProbe, "choose_head", interrupt)
+    settings = CompressSettings(model=str(tmp_path / "model"))
+    resnet.save(tmp_path / "model")
+    with pytest.raises(KeyboardInterrupt):
+        compress(settings, colours, tmp_path / "run", judge=colours)
+    with pytest.raises(UserError, match=r"a different run .judge_fingerprint"):
+        judge = with_swapped_val(colours, tmp_path / "data")
+        compress(settings, colours, tmp_path / "run", judge=judge)
+    weight, bias = (arrays := resnet.network.arrays)["stage1.0.conv2"]
+    network = ResNet(resnet.network.graph, arrays | {"stage1.0.conv2": (-weight, bias)})
+    replace(resnet, network=network).save(tmp_path / "model")
+    with pytest.raises(UserError, match=r"a different run .whole_model_fingerprint"):
+        compress(settings, colours, tmp_path / "run", judge=colours)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("summary.json", lambda path: path.write_text("")),
+        ("summary.json", lambda path: rewrite(path, lambda x: x.pop("dense"))),
+        ("summary.json", lambda path: rewrite(path, lambda x: x.update(curve=3))),
+        ("dense.safetensors", Path.unlink),
+        ("dense.safetensors", lambda path: path.write_bytes(path.read_bytes()[:999])),
+    ],
+)
+def test_a_damaged_file_is_named(settings, colours, copy, name, edit):
+    edit(copy / name)
+    for use in (lambda: compress(settings, colours, copy), lambda: write_report([copy], colours)):
+        with pytest.raises(UserError, match=f"{name}: (damaged|missing)"):
+            use()
+
+
+def test_a_run_whose_summary_was_deleted_is_made_again(finished, settings, colours, copy):
+    (copy / "summary.json").unlink()
+    (copy / "stages/matching/summary.json").write_text("{")
+    assert compress(settings, colours, copy)["top1"] == 100
+    assert (copy / "model.onnx").read_bytes() == Path(finished["onnx"]).read_bytes()
+
+
+def test_no_output_replaces_a_runs_file_or_goes_to_a_url(settings, colours, copy, monkeypatch):
+    monkeypatch.chdir(copy)
+    for out in ("run.html", "summary.html", "stages/head/summary.html", "gs://bucket/a.html"):
+        with pytest.raises(UserError, match=r"own files|URLs"):
+            write_report([copy], colours, out)
+    with pytest.raises(UserError, match="gs://bucket/x: URLs"):
+        compress(settings, colours, "gs://bucket/x")
+    assert not (copy / "gs:").exists()
 
 
 def test_the_report_shows_names_as_text(finished, colours, tmp_path):

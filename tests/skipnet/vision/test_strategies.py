@@ -26,6 +26,7 @@ class TracedSteps:
     cut_time: float = 0
     time_spent: float = 0
     dense: Traced = field(default_factory=Traced)
+    baseline: Traced = field(default_factory=Traced)
 
     def cut(self, _, model, share):
         self.time_spent += self.cut_time
