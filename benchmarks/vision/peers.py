@@ -7,7 +7,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import onnxruntime
 from onnxruntime import quantization
 
 from benchmarks.common import show
@@ -15,7 +14,7 @@ from skipnet.vision.api import Classifier, CompressedRun, in_jax, to_onnx
 from skipnet.vision.data.images import batches
 from skipnet.vision.data.reading import read_dataset
 from skipnet.vision.evaluation import accuracy, images_per_second
-from skipnet.vision.sessions import session_options
+from skipnet.vision.sessions import open_session
 
 CALIBRATIONS = {"MinMax": 128, "Percentile": 32}
 """Images for each method. Percentile keeps every activation in memory."""
@@ -40,7 +39,7 @@ def peer(dense_file, method, images):
         activation_type=quantization.QuantType.QUInt8,
         calibrate_method=quantization.CalibrationMethod[method],
     )
-    session = onnxruntime.InferenceSession(file, session_options())
+    session = open_session(str(file))
     return Classifier(dense.card, lambda x: session.run(None, {"image": x})[0]), file.stat().st_size
 
 

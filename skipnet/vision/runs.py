@@ -34,8 +34,20 @@ class _Summary(_Figures):
     """What commands read from summary.json."""
 
     dense: _Figures
-    given: _Figures | None = None
     curve: list[_Figures]
+
+
+class _Head(BaseModel, strict=True):
+    kept: bool
+    outputs: dict[str, int] | None
+
+
+class _FingerprintedSummary(_Summary):
+    """The first release wrote none of these."""
+
+    measured_on: str
+    given: _Figures
+    head: _Head
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,8 @@ class CompressedRun:
         """None until the run has finished."""
         if (summary := self.directory.summary()) is not None:
             try:
-                _Summary.model_validate(dict(summary))
+                is_new = summary.keys() & {"measured_on", "given", "head"}
+                (_FingerprintedSummary if is_new else _Summary).model_validate(dict(summary))
             except ValidationError as error:
                 problem = error.errors()[0]
                 raise UserError(
