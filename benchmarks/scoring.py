@@ -20,15 +20,15 @@ def main(folder):
 
     # The architecture's softmax runs over 128 configs. Fewer fit the cache, but change the scores.
     baseline = winner.Winner([winner.load(LARGE_GRAPH)])
-    baseline.score(winner.load(SMALL_GRAPH), bfloat16=True)
-    for batch, bfloat16 in ((128, False), (128, True), (16, True), (4, True), (2, True)):
+    baseline.score(winner.load(SMALL_GRAPH), bfloat16=winner.BFLOAT16)
+    for batch in (128, 16, 4):
         seconds = timed(
-            lambda *how: baseline.score(winner.load(LARGE_GRAPH), *how), batch, bfloat16
+            lambda *how: baseline.score(winner.load(LARGE_GRAPH), *how), batch, winner.BFLOAT16
         )
         show(
             "winner",
             batch=batch,
-            bfloat16=bfloat16,
+            bfloat16=winner.BFLOAT16,
             seconds=seconds,
             ratio=seconds / ours,
         )

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 WIDTH = 256
 BATCH = 128
 NUMERIC = 134
+BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+"""Elsewhere it is emulated, and several times slower than float32."""
 
 
 class PrunedGraph(NamedTuple):

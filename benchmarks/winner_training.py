@@ -19,7 +19,9 @@ def mean_tau(model, graphs, bfloat16):
     return float(np.mean(taus))
 
 
-def train_winner(train_files, valid_files, *, rate, steps_per_check, bfloat16=True, seed=0):
+def train_winner(
+    train_files, valid_files, *, rate, steps_per_check, bfloat16=winner.BFLOAT16, seed=0
+):
     """The best model, and (seconds, tau) at each validation. The clock leaves out validation."""
     began = time.perf_counter()
     torch.manual_seed(seed)

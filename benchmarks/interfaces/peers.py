@@ -16,7 +16,7 @@ def ranking():
     model = winner.Winner([winner.load(Path("graph.npz"))])
     # Its fastest batch holds about 11,000 pairs of a config and a node.
     batch = max(2, 11_400 // len(winner.load(Path("graph.npz")).opcodes))
-    return lambda: model.score(winner.load(Path("graph.npz")), batch, bfloat16=True)
+    return lambda: model.score(winner.load(Path("graph.npz")), batch, winner.BFLOAT16)
 
 
 def generating():

@@ -39,7 +39,9 @@ def one_fold(corpus, seed, folder):
     return {
         "ours": ours(defaults(LAYOUT, seed), folder, "ours", test),
         "paper": ours(paper, folder, "paper", test),
-        "winner": [tau(model.score(winner.load(path), bfloat16=True), path) for path in test],
+        "winner": [
+            tau(model.score(winner.load(path), bfloat16=winner.BFLOAT16), path) for path in test
+        ],
         "count of constraints": list(map(tau, constrained, test)),
         "retest": [tau(x["retest_runtime"], path) for x, path in zip(arrays, test, strict=True)],
     }

@@ -1,6 +1,7 @@
 """The networks. Each trains on three programs, and a fourth chooses its checkpoint."""
 
 import copy
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,8 @@ from benchmarks.unseen.programs import COLLECTION, data_folder
 from tpu_perf.api import LoopSettings, TrainSettings, load_recipe, train
 from tpu_perf.data.folds import held_out_programs
 
-PAPER_STEPS, WINNER_STEPS, CHECKS = 200, 120, 4
+PAPER_STEPS, WINNER_STEPS, CHECKS = 100, 60, 3
+"""These steps take longer than our model's 1,000."""
 WINNER_NODE_CONFIGS = 20_000
 """Its step takes 128 configs, or fewer of a large graph: 128 of mask_rcnn's take seconds."""
 WINNER_CONFIGS_SCORED = 512
@@ -29,6 +31,13 @@ def train_paper(programs, folder, seed):
     return train(settings, data_folder(folder, programs), folder / f"paper-{seed}")["run"]
 
 
+@functools.cache
+def _winner_graph(path, merge_duplicates):
+    from benchmarks import winner
+
+    return winner.load(path, merge_duplicates)
+
+
 def train_winner(programs, seed):
     """Returns a scorer. It scores a random sample of a program's configs, and the rest NaN."""
     import torch
@@ -37,10 +46,10 @@ def train_winner(programs, seed):
 
     def scores(model, program, count):
         sample = np.random.default_rng(0).permutation(len(program.rows))[:count]
-        graph = winner.load(program.path)
+        graph = _winner_graph(program.path, False)
         graph = graph._replace(configs=graph.configs[program.rows[sample]])
         found = np.full(len(program.rows), np.nan)
-        found[sample] = model.score(graph, batch_of(graph), bfloat16=True)
+        found[sample] = model.score(graph, batch_of(graph), winner.BFLOAT16)
         return found
 
     def batch_of(graph):
@@ -48,17 +57,17 @@ def train_winner(programs, seed):
 
     (name,) = held_out_programs([program.graph.name for program in programs], len(programs), 0)
     (valid,) = [program for program in programs if program.graph.name == name]
-    graphs = [winner.load(p.path, merge_duplicates=True) for p in programs if p is not valid]
+    graphs = [_winner_graph(p.path, True) for p in programs if p is not valid]
     torch.manual_seed(seed)
     rng, model, checks = np.random.default_rng(seed), winner.Winner(graphs), []
     optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     for _ in range(CHECKS):
         for index in rng.integers(len(graphs), size=WINNER_STEPS // CHECKS):
             optimiser.zero_grad()
-            model.loss(graphs[index], rng, True, batch_of(graphs[index])).backward()
+            model.loss(graphs[index], rng, winner.BFLOAT16, batch_of(graphs[index])).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimiser.step()
-        tau = kendalltau(scores(model, valid, 128), valid.seconds, nan_policy="omit").statistic
+        tau = kendalltau(scores(model, valid, 96), valid.seconds, nan_policy="omit").statistic
         checks.append((np.nan_to_num(tau), copy.deepcopy(model)))
     best = max(checks, key=lambda check: check[0])[1]
     return lambda program: scores(best, program, WINNER_CONFIGS_SCORED)
