@@ -41,7 +41,6 @@ bench-ranking: .venv/installed-bench
 	$(BIN)/python -m benchmarks.scale
 
 bench-tuning: .venv/installed-bench
-	$(BIN)/python -m benchmarks.tuning.searching
 	$(BIN)/tpu-perf collect --out runs/corpus --programs tiles --rounds 8
 	$(BIN)/tpu-perf collect --out runs/corpus --programs layouts --configs 64
 	$(BIN)/python -m benchmarks.tuning.generalisation runs/corpus

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
+from tyro.constructors import PrimitiveConstructorSpec
 
 from runkit.settings import LoopSettings
 from tpu_perf.data.collection import Collection
@@ -12,6 +13,18 @@ from tpu_perf.data.collection import Collection
 LayerKind = Literal["attention", "gcn", "sage"]
 LossName = Literal["listmle", "hinge", "mse"]
 Rounds = Annotated[int, Field(ge=0, le=8)]
+Switch = Annotated[
+    bool | None,
+    PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="[True|False]",
+        choices=("True", "False"),
+        instance_from_str=lambda words: words != ["False"],
+        is_instance=lambda value: value is None or isinstance(value, bool),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
+"""Unset, or on or off. As a flag with no value, it is on."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +46,7 @@ class ModelSettings:
     """Nodes: add up a cost per node, or give the mean node vector to a feed-forward layer."""
     shape_features: bool = True
     """Tell the model about padding waste, the roles of axes, and agreement between layouts."""
-    candidate_frequency: bool | None = None
+    candidate_frequency: Switch = None
     """Layout: use how often each option occurs in a file that comes from a search. Default: on
     for groups on a default collection."""
     hidden_dtype: Literal["float32", "bfloat16"] = "float32"

@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.common import LARGE_GRAPH, REAL_DATA, SMALL_GRAPH, TPUGRAPHS
 from benchmarks.essays.inputs import fold_0
 from benchmarks.lm.inputs import SMALL, TEXTS, passages
+from benchmarks.unseen.programs import FILES
 from skipnet.essays.data.writing import write_csv
 from skipnet.hub import model_folder
 from skipnet.transformer.tokenizer import Tokenizer
@@ -22,15 +23,23 @@ def spaced(items, count):
 
 
 def write_inputs(folder, n):
-    for name in ("recipes", "sst2"):
-        (folder / name).mkdir(parents=True)
+    write_ranking_inputs(folder, n)
+    write_skipnet_inputs(folder, n)
+
+
+def write_ranking_inputs(folder, n):
+    (folder / "recipes").mkdir(parents=True)
     write_demo_collection(folder / "demo", seed=2, graphs=(4 * n, 2 * n, 2 * n))
     for collection in COLLECTIONS:
         (folder / f"recipes/{slug(collection)}.toml").write_text(f"loop.steps = {10 * n}")
     shutil.copy(SMALL_GRAPH if n == 1 else LARGE_GRAPH, folder / "graph.npz")
+    shutil.copy(FILES["unet3d" if n == 1 else "mask_rcnn"], folder / "labelled.npz")
     proto = "op_tuning_data.pb" if n == 1 else "module_tuning_data_layout.pb"
     shutil.copy(TPUGRAPHS / "pb" / proto, folder / "graph.pb")
 
+
+def write_skipnet_inputs(folder, n):
+    (folder / "sst2").mkdir()
     [prompt] = passages(1, 32 if n == 1 else 1000)
     (folder / "prompt.txt").write_text(Tokenizer(model_folder(SMALL)).decode(prompt))
     shutil.copy(model_folder(SMALL) / "tokenizer.json", folder)

@@ -6,7 +6,7 @@ from pathlib import Path
 from runkit import hosts
 from runkit.console import say
 from runkit.errors import UserError
-from runkit.rundir import MANIFEST, RunDirectory
+from runkit.rundir import MANIFEST, Record, RunDirectory
 from tpu_perf.data.collection import COLLECTIONS, is_searched, kind_of
 from tpu_perf.jobs.scoring import SYSTEM, Ranker
 from tpu_perf.settings import ModelSettings, TrainSettings
@@ -38,7 +38,11 @@ def with_model(settings: TrainSettings, start: Ranker | None, out: Path) -> Trai
     sets_node_options = (model.hops, model.graph, model.readout) != (0, "links", "sum")
     if start:
         model = _model_of(start, model)
-    elif is_layout and not model.network and not _names_no_network(out):
+    elif is_layout and model.network != "groups" and (stored := _unnamed_network(out)):
+        asked = model.candidate_frequency
+        frequency = stored["candidate_frequency"] if asked is None else asked
+        model = replace(model, network=None, candidate_frequency=frequency)
+    elif is_layout and not model.network:
         model = replace(model, network="nodes" if sets_node_options else "groups")
     if not (is_layout and model.network == "groups"):
         if settings.trust is not None:
@@ -76,10 +80,10 @@ def _model_of(start: Ranker, asked: ModelSettings) -> ModelSettings:
 
 
 @hosts.on_leader
-def _names_no_network(out: Path) -> bool:
-    """A stored layout run that names none has the per-node network, and resumes with it."""
+def _unnamed_network(out: Path) -> Record | None:
+    """The model of a stored run that names no network. It is per-node, and resumes as that."""
     for path in (out, *out.glob("fold-*")):
         if (path / MANIFEST).is_file():
             model = RunDirectory.open(path, SYSTEM).description["settings"]["model"]
-            return model.get("network") is None
-    return False
+            return None if model.get("network") else model
+    return None

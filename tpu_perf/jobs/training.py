@@ -149,7 +149,8 @@ def _fit(
             validation.on_sample(params["network"], Trust(trust, programs)) | {"trust": trust}
             for trust in trusts
         ]
-        return max(tried, key=lambda metrics: validation.merit(metrics) or 0)
+        # Tau-b would favour the prior for its ties, which a submission has to break.
+        return max(tried, key=lambda metrics: metrics["kaggle_score"] or 0)
 
     task = Task(
         title=" + ".join(settings.collection) + " (simulated)" * run.description["simulated"],

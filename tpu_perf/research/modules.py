@@ -52,7 +52,7 @@ def train_module(
     out: str | Path = "runs/module",
     *,
     loss: GraphLoss = listmle,
-    loop: LoopSettings | None = None,
+    loop: LoopSettings = LoopSettings(),
     graphs: int = 4,
     configs: int = 32,
     extend: bool = False,
@@ -75,13 +75,14 @@ def train_module(
         Metrics on up to 1,024 distinct configs of each validation graph.
     """
     check_batch_shape(graphs, configs)
-    loop = checked(loop or LoopSettings())
+    loop = checked(loop)
     if nnx.state(module, nnx.BatchStat):
         raise UserError("the loop keeps no batch statistics; use LayerNorm in place of BatchNorm")
     dataset, mesh = Dataset.load([collection], data).with_validation(), data_mesh()
     devices = mesh.size * hosts.count()
-    structure, state, random, fixed = nnx.split(module, nnx.Param, nnx.RngKey, ...)
-    params = jax.device_get(nnx.to_pure_dict(state))
+    structure, *states = nnx.split(module, nnx.Param, nnx.RngKey, ...)
+    params, keys, fixed = map(nnx.to_pure_dict, states)
+    params = jax.device_get(params)
 
     def batch(step: int) -> tuple[jraph.GraphsTuple, np.ndarray]:
         """One padded batch for each device, and a seed for its dropout."""
@@ -93,8 +94,8 @@ def train_module(
 
     def batch_loss(params: Any, batch: tuple[jraph.GraphsTuple, Array]) -> Float[Array, ""]:
         own, seed = jax.tree.map(lambda leaf: leaf[0], batch)
-        keys = jax.tree.map(lambda key: jax.random.fold_in(key, seed), random)
-        model = nnx.merge(structure, params, nnx.to_pure_dict(keys), nnx.to_pure_dict(fixed))
+        fresh_keys = jax.tree.map(lambda key: jax.random.fold_in(key, seed), keys)
+        model = nnx.merge(structure, params, fresh_keys, fixed)
         model.train()
         scores = _checked_scores(model, own)
         labels = Labels(*(own.globals[name][:-1] for name in Labels._fields))

@@ -31,7 +31,13 @@ def test_a_released_run_gives_the_scores_that_it_gave(tpugraphs, tmp_path, frequ
         assert search(run, path)["score"] <= min(scores)
 
 
-def test_a_released_runs_own_command_still_reopens_it(demo, tmp_path):
-    run = write_stored_run(tmp_path / "run", Dataset.load([COLLECTION], demo).fingerprint, True)
+@pytest.mark.parametrize("frequency", [False, True])
+def test_a_released_runs_own_command_still_reopens_it(demo, tmp_path, frequency):
+    run = write_stored_run(
+        tmp_path / "run",
+        Dataset.load([COLLECTION], demo).fingerprint,
+        True,
+        candidate_frequency=frequency,
+    )
     (run / "summary.json").write_text(json.dumps({"steps": 20}))
     assert quick_train(COLLECTION, demo, run) == {"steps": 20, "run": str(run)}

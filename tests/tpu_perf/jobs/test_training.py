@@ -78,7 +78,7 @@ def test_trust_is_chosen_on_enough_new_programs_or_else_counted(
     monkeypatch.setattr(training, "PROGRAMS_TO_CHOOSE_TRUST", 2)
     monkeypatch.setattr(training, "TRUSTS", (0, 1))
     runs = [quick_train(LAYOUT, demo, tmp_path / str(t), trust=t) for t in (0, 1, None)]
-    *fixed, chosen = (run["kendall_tau"] for run in runs)
+    *fixed, chosen = (run["kaggle_score"] for run in runs)
     assert chosen == pytest.approx(max(fixed), abs=1e-3) != min(fixed)
 
 

@@ -139,7 +139,8 @@ def replay(
     ranker = ActiveRanker(run, file, graph_only=graph_only, seed=seed)
     ranker.check_room(measurements)
     graph, configs = read_npz(file, "layout", labelled=True)
-    seconds, measured = configs.seconds, []
+    seconds = configs.seconds
+    measured: list[int] = []
     while rows := ranker.ask(min(BATCH, measurements - len(measured))):
         ranker.tell(rows, seconds[rows])
         measured += rows
