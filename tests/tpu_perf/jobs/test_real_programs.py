@@ -8,6 +8,7 @@ from scipy.stats import kendalltau
 
 from tests.helpers import command, files_of, quick_train, rewrite
 from tpu_perf.api import ActiveRanker, UserError, analyse, evaluate, predict, read_npz, replay
+from tpu_perf.distinct import distinct, mean_by_id
 
 COLLECTION = "layout:xla:default"
 pytestmark = pytest.mark.xdist_group("real_programs")
@@ -80,7 +81,8 @@ def test_ask_and_tell_take_any_unit_and_failures_and_run_out_of_rows(run, unseen
 
 def test_analysis_blames_the_group_whose_cost_was_spoiled(run, unseen, tmp_path):
     graph, configs = read_npz(unseen)
-    spoiled = configs.seconds * (1 + 5 * (configs.values[:, 0] == 1))
+    ids = distinct(configs.values).ids
+    spoiled = mean_by_id(configs.seconds, ids)[ids] * (1 + 5 * (configs.values[:, 0] == 1))
     found = analyse(unseen, scores={f"{COLLECTION}:{graph.name}": spoiled})
     worst = found["groups"][0]
     assert graph.options.nodes[0] in worst["nodes"] and worst["bias"] > 0.1
