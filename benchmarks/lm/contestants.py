@@ -37,7 +37,7 @@ def skipnet(name, precision):
 
 
 def skipnet_run(path, setting):
-    """`setting` is a stage, a threshold, "float32" or "lossless"."""
+    """`setting` is a stage, "float32", "lossless", or a threshold that "voting" may follow."""
     from skipnet.lm.api import Learned, TrainedRun
 
     run = TrainedRun.open(path)
@@ -46,11 +46,12 @@ def skipnet_run(path, setting):
     if setting == "float32":
         return _generating(run.model("dense", "float32"))
     if setting[0].isdigit():
-        return _generating(run.model("joint").using(Learned(float(setting))))
+        threshold, _, voting = setting.partition(" ")
+        return _generating(run.model("joint").using(Learned(float(threshold))), bool(voting))
     return _generating(run.model(setting))
 
 
-def _generating(model):
+def _generating(model, voting=False):
     from skipnet.lm.prompts import Prompt
 
     def generate(prompts, new_tokens, prefix, end):
@@ -59,6 +60,7 @@ def _generating(model):
             max_new_tokens=new_tokens,
             ignore_end=end is None,
             batch_size=len(prompts),
+            voting=voting,
         )
         return [generation.token_ids for generation in written]
 

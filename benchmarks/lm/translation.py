@@ -53,7 +53,7 @@ def main(path):
 
     with tempfile.TemporaryDirectory() as folder:
         save_dense(run, Path(folder))
-        ours = {"dense": "dense", "learned 0.5": "0.5"}
+        ours = {"dense": "dense", "learned 0.5": "0.5", "learned 0.5, voting": "0.5 voting"}
         ours |= {"dense float32": "float32", "lossless": "lossless"}
         entries = {f"skipnet {k}": Contestant("skipnet_run", path, v) for k, v in ours.items()}
         entries["llama.cpp Q8_0"] = Contestant("llama_cpp", folder, "flash")

@@ -43,8 +43,8 @@ def beam_search(
 
     def next_tokens(search: _Search) -> _Search:
         newest = search.running.tokens[:, search.passes - 1, None]
-        thresholds, voters = rules.thresholds[search.passes], search.live.repeat(beams)
-        out = step(decoder, newest, search.cache, thresholds, voters)
+        thresholds, live = rules.thresholds[search.passes], search.live.repeat(beams)
+        out = step(decoder, newest, search.cache, thresholds, live, rules.voting)
         running = search.running._replace(outvoted=search.running.outvoted | out.outvoted)
         search = search._replace(cache=out.cache, running=running)
         return _extend(decoder, search, out.states[:, 0], out.skipped, rules)

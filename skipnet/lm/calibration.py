@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 from runkit.console import progress_bar
 from skipnet.lm.engine import Engine
-from skipnet.lm.prompts import Prompt, batch_of
 from skipnet.transformer.policies import FixedLayers, Policy
 
 HEAD_TOKENS = 256
@@ -71,6 +70,6 @@ def divergence(first: Array, second: Array) -> Array:
 def _predictions(
     engine: Engine, tokens: Sequence[int], policy: Policy
 ) -> Iterator[tuple[int, Float[Array, "tokens vocabulary"]]]:
-    states = engine.read(batch_of([Prompt((), tuple(tokens))]), policy).states[0]
+    states = engine.teacher_forced(tokens, policy)
     for first in range(0, len(tokens), HEAD_TOKENS):
         yield first, engine.log_probabilities(states[first : first + HEAD_TOKENS])

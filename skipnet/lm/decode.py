@@ -27,6 +27,7 @@ class Rules(NamedTuple):
     seed: int
     streams: Int[AnyArray, " rows"]
     """Each prompt samples from its own stream, whichever batch it lands in."""
+    voting: bool
 
 
 class Written(NamedTuple):
@@ -75,7 +76,8 @@ def decode(
     def next_token(carry: tuple[Cache, Progress]) -> tuple[Cache, Progress]:
         cache, progress = carry
         newest = progress.written.tokens[:, progress.passes - 1, None]
-        out = step(decoder, newest, cache, rules.thresholds[progress.passes], progress.live)
+        thresholds = rules.thresholds[progress.passes]
+        out = step(decoder, newest, cache, thresholds, progress.live, rules.voting)
         return out.cache, _write(
             decoder, progress, out.states[:, 0], out.skipped, out.outvoted, rules
         )

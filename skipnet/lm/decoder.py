@@ -2,7 +2,7 @@
 
 A layer computes `x + adapter(x) + run * (block(x) - x)`. A token that skips it shows later
 tokens its key and value from the layer below. Three passes apply that rule: `forced` for
-training, `prefill` for prompts and `step` for generated tokens.
+training and perplexity, `prefill` for prompts and `step` for generated tokens.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from skipnet.lm.controller import Controller
 from skipnet.transformer.architecture import Architecture
-from skipnet.transformer.attention import KeysValues
+from skipnet.transformer.attention import KeysValues, Placement
 from skipnet.transformer.block import Block, States
 from skipnet.transformer.ends import Ends
 from skipnet.transformer.linear import Linear
@@ -28,6 +28,26 @@ class Layer(NamedTuple):
 
     def skips(self, x: Float[Array, "... width"], threshold: Array) -> Bool[Array, "..."]:
         return jax.nn.sigmoid(self.skip_logit(x)) > threshold
+
+    def __call__(
+        self,
+        x: States,
+        below: KeysValues,
+        placement: Placement,
+        skips: Bool[Array, "rows #tokens"],
+        past: KeysValues | None = None,
+    ) -> tuple[States, KeysValues]:
+        """The next states, and the tokens' keys and values. `skips` marks those that pass by.
+
+        The block runs if any token needs it, and otherwise its weights are not read.
+        """
+
+        def run() -> tuple[States, KeysValues]:
+            y, own = self.block(x, placement, past, stand_in=(skips.astype(x.dtype), below))
+            return jnp.where(skips[..., None], x, y), own
+
+        y, own = jax.lax.cond(skips.all(), lambda: (x, below), run)
+        return self.adapted(x, y), own
 
     def adapted(self, before: States, after: States) -> States:
         return after if self.controller is None else after + self.controller.adapt(before)

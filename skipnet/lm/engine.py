@@ -1,6 +1,7 @@
 """Runs batches of tokens through a decoder on the devices."""
 
 import functools
+import secrets
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -13,16 +14,17 @@ from runkit.errors import UserError
 from skipnet.lm.beams import beam_search
 from skipnet.lm.decode import Rules, Written, decode, first_token
 from skipnet.lm.decoder import Decoder, Shortlist
+from skipnet.lm.forced import decoded_states
 from skipnet.lm.lossless import DRAFTED_TOKENS, draft_and_verify
 from skipnet.lm.prefill import Prefilled, grouped, last_states, prefill
 from skipnet.lm.prompts import Prompt, PromptBatch, batch_of, bucket
-from skipnet.lm.settings import DecodeSettings
+from skipnet.lm.settings import SEEDS, DecodeSettings
 from skipnet.lm.step import Cache, open_cache
 from skipnet.settings import Precision
 from skipnet.transformer.attention import KeysValues
 from skipnet.transformer.ends import Ends
 from skipnet.transformer.flat import Flat
-from skipnet.transformer.policies import RUN, NoSkipping, Policy, threshold_table
+from skipnet.transformer.policies import RUN, SKIP, NoSkipping, Policy, threshold_table
 from skipnet.transformer.precision import cache_dtype, linear_in
 
 PREFIXES_KEPT = 8
@@ -49,6 +51,14 @@ class Engine:
 
     def read(self, batch: PromptBatch, policy: Policy) -> Prefilled:
         return self._read(batch, self._thresholds(policy, 1))
+
+    def teacher_forced(self, tokens: Sequence[int], policy: Policy) -> Float[Array, "padded width"]:
+        """The states that decoding would reach if the first token were its prompt, and it wrote
+        the others."""
+        padded = batch_of([Prompt((), tuple(tokens))]).tokens
+        thresholds = np.full((padded.size, self.architecture.layers), SKIP, np.float32)
+        thresholds[: len(tokens)] = self._thresholds(policy, len(tokens))
+        return decoded_states(self.decoder, padded, thresholds)[0]
 
     def label_logits(
         self, batch: PromptBatch, policy: Policy, labels: Sequence[int]
@@ -85,8 +95,9 @@ class Engine:
             settings.temperature,
             settings.top_p,
             settings.length_penalty,
-            settings.seed,
+            secrets.randbelow(SEEDS) if settings.seed is None else settings.seed,
             np.resize(np.array(streams, np.int32), rows),
+            settings.voting,
         )
         reader = verifier or self
         read = verifier.read(batch, NoSkipping()) if verifier else self._read(batch, thresholds[:1])

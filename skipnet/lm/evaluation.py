@@ -1,7 +1,7 @@
 """A model's score and speed on a task's examples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -68,10 +68,16 @@ class Exam:
     prompts: list[Prompt]
     references: list[str]
     max_new_tokens: int
+    voting: bool = False
 
     @classmethod
     def of(
-        cls, task: Task, examples: Sequence[Example], model: LanguageModel, chat: bool
+        cls,
+        task: Task,
+        examples: Sequence[Example],
+        model: LanguageModel,
+        chat: bool,
+        voting: bool = False,
     ) -> "Exam":
         prompts = [
             model.encode(e.text, raw=not chat, instruction=task.instruction) for e in examples
@@ -79,7 +85,7 @@ class Exam:
         references = [example.answer for example in examples]
         longest = max(len(model.tokenizer.encode(answer)) for answer in set(references))
         room = model.engine.architecture.window - max(prompt.length for prompt in prompts)
-        return cls(task, prompts, references, max(1, min(room, 8 + 3 * longest // 2)))
+        return cls(task, prompts, references, max(1, min(room, 8 + 3 * longest // 2)), voting)
 
     def answer(
         self, model: LanguageModel, prompts: list[Prompt], batch_size: int
@@ -87,7 +93,7 @@ class Exam:
         if self._is_one_token(model):
             return model.classify(prompts, self.task.words, batch_size=batch_size)
         return model.generate_many(
-            prompts, max_new_tokens=self.max_new_tokens, batch_size=batch_size
+            prompts, max_new_tokens=self.max_new_tokens, batch_size=batch_size, voting=self.voting
         )
 
     def taken_by(self, model: LanguageModel, batch_size: int) -> Evaluation:
@@ -117,20 +123,30 @@ def evaluate(
     examples: int | None = None,
     voting: bool = False,
 ) -> Record:
-    """Prompts are formed as `run` formed them; with no run, in the model's chat template."""
-    exam = read_exam(model, Path(data), task, run, examples)
+    """Prompts are formed as `run` formed them; with no run, in the model's chat template.
+
+    With `voting`, a batch's majority decides each layer, and `changed_by_voting` is the share of
+    texts that this changed.
+    """
+    exam = read_exam(model, Path(data), task, run, examples, voting)
     if batch_size is None:
         batch_size = (run.choice if run else ChoiceSettings).batch_size
     evaluation = exam.taken_by(model, batch_size)
-    result = evaluation.summary() | {"batch_size": batch_size}
+    result = evaluation.summary() | {"batch_size": batch_size, "voting": voting}
     if voting:
-        pairs = zip(evaluation.answers, exam.answer(model, exam.prompts, 1), strict=True)
+        alone = replace(exam, voting=False).answer(model, exam.prompts, batch_size)
+        pairs = zip(evaluation.answers, alone, strict=True)
         result["changed_by_voting"] = float(np.mean([a.text != b.text for a, b in pairs]))
     return result
 
 
 def read_exam(
-    model: LanguageModel, data: Path, task: str | None, run: TrainedRun | None, count: int | None
+    model: LanguageModel,
+    data: Path,
+    task: str | None,
+    run: TrainedRun | None,
+    count: int | None,
+    voting: bool = False,
 ) -> Exam:
     chosen = run.task(task) if run else task_named(str(task))
     examples = read_examples(chosen, data, "test")
@@ -138,4 +154,4 @@ def read_exam(
         raise UserError(f"--examples is {count}; give 1 or more")
     if count is not None and count < len(examples):
         examples = [examples[index * len(examples) // count] for index in range(count)]
-    return Exam.of(chosen, examples, model, run.settings.chat if run else True)
+    return Exam.of(chosen, examples, model, run.settings.chat if run else True, voting)

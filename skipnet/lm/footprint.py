@@ -55,7 +55,7 @@ def decoding_footprint(
     )
     cache = Cache([KeysValues(stored, stored)] * a.layers, counts)
     thresholds, ends = everywhere(jnp.float32, slots, a.layers), everywhere(jnp.int32, 1)
-    rules = Rules(thresholds, ends, integer, real, real, real, integer, counts)
+    rules = Rules(thresholds, ends, integer, real, real, real, integer, counts, everywhere(bool))
     states, skipped = everywhere(jnp.float32, rows, a.width), everywhere(bool, rows, a.layers)
     flat = Flat.of(decoder)
     progress = jax.eval_shape(first_token, flat, states, skipped, everywhere(bool, rows), rules)

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from skipnet.lm.decoder import Layer, nothing_below
-from skipnet.transformer.attention import SHARED, Placement
+from skipnet.lm.decoder import Decoder, Layer, nothing_below
+from skipnet.transformer.attention import SHARED, KeysValues, Placement
 from skipnet.transformer.block import States
 from skipnet.transformer.ends import Ends
 from skipnet.transformer.policies import RUN
@@ -93,6 +94,35 @@ def forced_pass(
     body = jax.checkpoint(through) if rematerialise else through
     (states, _, _), decisions = jax.lax.scan(body, start, (layers, thresholds))
     return Trace(states, *decisions)
+
+
+def decoded_states(
+    decoder: Decoder,
+    tokens: Int[np.ndarray, "rows tokens"],
+    thresholds: Float[np.ndarray, "tokens layers"],
+) -> States:
+    """The pass in which every token decides for itself, as a generated one does.
+
+    It goes a layer at a time, since `stacked` would hold a second copy of the weights.
+    """
+    x, own, placement = _embed(decoder.ends, tokens)
+    for layer, of_layer in zip(decoder.layers, thresholds.T, strict=True):
+        x, own = _through(layer, x, own, placement, of_layer)
+    return x
+
+
+@jax.jit
+def _embed(ends: Ends, tokens: Array) -> tuple[States, KeysValues, Placement]:
+    positions = jnp.arange(tokens.shape[1])[None]
+    below = nothing_below(ends.architecture, *tokens.shape)
+    return ends.embed(tokens, positions), below, Placement.at(ends.architecture, positions)
+
+
+@jax.jit
+def _through(
+    layer: Layer, x: States, below: KeysValues, placement: Placement, thresholds: Array
+) -> tuple[States, KeysValues]:
+    return layer(x, below, placement, layer.skips(x, thresholds))
 
 
 def _cosine(a: States, b: States) -> Float[Array, "rows tokens"]:

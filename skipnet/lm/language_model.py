@@ -18,6 +18,7 @@ from skipnet.lm.decoder import Decoder, Layer
 from skipnet.lm.engine import Engine
 from skipnet.lm.prompts import Prompt, Text, batch_of, batches, check_fits, encode_prompt
 from skipnet.lm.results import Classification, Generation
+from skipnet.lm.sampling import streams_of
 from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.writing import Writing
 from skipnet.settings import Precision
@@ -93,6 +94,7 @@ class LanguageModel:
     ) -> list[Generation]:
         """In the order given, though prompts of similar length are batched together."""
         encoded, chosen = self._checked(prompts, raw, settings)
+        streams = streams_of(encoded)
         results: dict[int, Generation] = {}
         with progress_bar(desc="generating", total=len(encoded)) as bar:
             for indices, batch in batches(encoded, chosen.batch_size):
@@ -101,7 +103,7 @@ class LanguageModel:
                     self.policy,
                     chosen,
                     self.end_tokens,
-                    indices,
+                    [streams[index] for index in indices],
                     TOKENS_PER_WAIT,
                     self.verifier,
                 )
@@ -115,7 +117,7 @@ class LanguageModel:
         encoded, chosen = self._checked([prompt], raw, settings)
         batch = batch_of(encoded)
         updates = self.engine.generate(
-            batch, self.policy, chosen, self.end_tokens, [0], 1, self.verifier
+            batch, self.policy, chosen, self.end_tokens, streams_of(encoded), 1, self.verifier
         )
         return Writing(self.tokenizer, self.end_tokens, batch, updates)
 
@@ -130,10 +132,7 @@ class LanguageModel:
         """The likeliest of `labels` to come next. No answer depends on the other prompts."""
         encoded, _ = self._checked(prompts, raw, {"max_new_tokens": 1, "batch_size": batch_size})
         first_tokens = self.label_tokens(labels)
-        # One token leaves nothing to draft.
-        engine, policy = (
-            (self.verifier, NoSkipping()) if self.verifier else (self.engine, self.policy)
-        )
+        engine, policy = self._deciding
         queued = [
             (indices, engine.label_logits(batch, policy, first_tokens))
             for indices, batch in batches(encoded, batch_size)
@@ -159,9 +158,13 @@ class LanguageModel:
         return tokens
 
     def perplexity(self, text: str, context: int = 1024) -> float:
-        """Over windows of `context` tokens, or of the model's own window if that is shorter."""
-        tokens, context = self._tokens_of(text), min(context, self.engine.architecture.window)
-        return calibration.perplexity(self.engine, tokens, context, self.policy)
+        """Over windows of `context` tokens, or of the model's own window if that is shorter.
+
+        Each token skips the layers that it would skip if the model had written the window.
+        """
+        engine, policy = self._deciding
+        tokens, context = self._tokens_of(text), min(context, engine.architecture.window)
+        return calibration.perplexity(engine, tokens, context, policy)
 
     def least_useful_layers(self, text: str, share: float) -> FixedLayers:
         """A policy that needs no training, chosen on the first 512 tokens of `text`."""
@@ -172,6 +175,11 @@ class LanguageModel:
         harm = calibration.harm_on_text(self.engine, tokens)
         layers = calibration.least_useful_layers(harm, architecture.layers, count)
         return FixedLayers(tuple(sorted(layers)))
+
+    @property
+    def _deciding(self) -> tuple[Engine, Policy]:
+        """Whose predictions count: in lossless mode, the verifier's."""
+        return (self.verifier, NoSkipping()) if self.verifier else (self.engine, self.policy)
 
     def _tokens_of(self, text: str) -> list[int]:
         if len(tokens := self.tokenizer.encode(text, framed=True)) < 2:

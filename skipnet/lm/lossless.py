@@ -41,7 +41,8 @@ def draft_and_verify(
         thresholds = rules.thresholds[jnp.minimum(counts.max(), rules.max_new_tokens - 1)]
 
         def draft(carry: tuple[Cache, Array], _: None) -> tuple[tuple[Cache, Array], Array]:
-            out = step(quick, carry[1], carry[0], thresholds, live)
+            # Voting makes the drafts cheaper, and cannot change the verified text.
+            out = step(quick, carry[1], carry[0], thresholds, live, voting=True)
             tokens = quick.token_of(quick.logits(out.states).argmax(-1))
             return (out.cache, tokens), tokens[:, 0]
 

@@ -27,7 +27,7 @@ class Generation(Answer):
     finished: bool
     """False if the text stopped at `max_new_tokens`."""
     outvoted: bool
-    """Whether the batch ever overruled this row. If not, voting did not change the text."""
+    """Whether `voting` ever overruled this row. If not, the text is the one that it gets alone."""
     tokens_per_second: float
     """Of its whole batch, from the second token on, which leaves out the prompt and compiling."""
 

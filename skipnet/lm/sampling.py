@@ -1,10 +1,28 @@
 """Temperature and nucleus sampling."""
 
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from skipnet.lm.prompts import Prompt
+from skipnet.lm.settings import SEEDS
+
 _ONE_AS_BITS = 0x3F800000
+
+
+def streams_of(prompts: Sequence[Prompt]) -> list[int]:
+    """Each prompt's stream of random draws. Other prompts do not move it, and a repeat differs."""
+    repeats, streams = Counter[Prompt](), []
+    for prompt in prompts:
+        tokens = np.array([*prompt.prefix, *prompt.rest, repeats[prompt]], "<i4")
+        streams.append(zlib.crc32(tokens.tobytes()) % SEEDS)
+        repeats[prompt] += 1
+    return streams
 
 
 def sample(

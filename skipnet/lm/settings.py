@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 MAX_ROWS = 1024
+SEEDS = 2**31
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +18,15 @@ class DecodeSettings:
     """0 is greedy; anything higher samples."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample only from the likeliest tokens that hold this much probability."""
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    seed: Annotated[int, Field(ge=0, lt=SEEDS)] | None = None
+    """Makes sampling repeatable. Without it, every call draws afresh."""
     beams: Annotated[int, Field(ge=1, le=64)] = 1
     length_penalty: Annotated[float, Field(allow_inf_nan=False)] = 1.0
     """A beam's log-probability is divided by its length to this power."""
     ignore_end: bool = False
     """Go on past the end-of-text token, to exactly --max-new-tokens."""
     batch_size: Annotated[int, Field(ge=1, le=MAX_ROWS)] = 16
-    """How many prompts decode together, and so vote together on each layer."""
+    """How many prompts decode together."""
+    voting: bool = False
+    """Let a batch's majority decide each layer for all its rows, as the paper does. That skips
+    more work, but a prompt's text then depends on the other prompts."""

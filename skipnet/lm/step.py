@@ -1,4 +1,4 @@
-"""The cached pass over new tokens, in which the live rows vote on each layer."""
+"""The cached pass over new tokens, in which each row decides which layers it skips."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from skipnet.lm.decoder import Decoder, Layer, nothing_below
@@ -27,9 +28,9 @@ class Cache(NamedTuple):
 class Stepped(NamedTuple):
     states: States
     cache: Cache
-    skipped: Bool[Array, " layers"]
+    skipped: Bool[Array, "rows layers"]
     outvoted: Bool[Array, " rows"]
-    """Whether a row wanted another decision at any layer."""
+    """Whether voting overruled a row at any layer."""
 
 
 def open_cache(
@@ -62,7 +63,9 @@ def step(
     cache: Cache,
     thresholds: Float[Array, " layers"],
     live: Bool[Array, " rows"],
+    voting: ArrayLike = False,
 ) -> Stepped:
+    """With `voting`, every row follows the majority of the `live` ones."""
     positions = cache.lengths[:, None] + jnp.arange(tokens.shape[1])
     placement = Placement.at(decoder.architecture, positions)
     x, own = (
@@ -72,11 +75,11 @@ def step(
     stored, votes, skipped = [], [], []
     # Unrolled: a scan would copy each layer's weights out of a stack, skipped or not.
     for layer, past, threshold in zip(decoder.layers, cache.layers, thresholds, strict=True):
-        x, own, past, vote, skip = _through(layer, x, own, past, placement, threshold, live)
+        x, own, past, vote, skip = _through(layer, x, own, past, placement, threshold, live, voting)
         stored.append(past)
         votes.append(vote)
         skipped.append(skip)
-    outcome = jnp.stack(skipped)
+    outcome = jnp.stack(skipped, axis=1)
     outvoted = live & (jnp.stack(votes, axis=1) != outcome).any(axis=1)
     return Stepped(x, Cache(stored, cache.lengths + tokens.shape[1]), outcome, outvoted)
 
@@ -90,10 +93,13 @@ def _through(
     placement: Placement,
     threshold: Array,
     live: Array,
+    voting: ArrayLike,
 ) -> tuple[States, KeysValues, KeysValues, Array, Array]:
     votes = layer.skips(x[:, -1], threshold)
-    skip = 2 * (votes & live).sum() > live.sum()
-    y, own = jax.lax.cond(skip, lambda: (x, below), lambda: layer.block(x, placement, past))
+    majority = 2 * (votes & live).sum() > live.sum()
+    # A row that has ended needs no layer.
+    skips = jnp.where(voting, majority, votes) | ~live
+    y, own = layer(x, below, placement, skips[:, None], past)
 
     # Outside the cond, the write is in place; inside, XLA would copy the cache.
     def written(stored: Array, new: Array, slot: Array) -> Array:
@@ -101,4 +107,4 @@ def _through(
 
     slots = placement.positions[:, 0]
     past = jax.tree.map(lambda stored, new: jax.vmap(written)(stored, new, slots), past, own)
-    return layer.adapted(x, y), own, past, votes, skip
+    return y, own, past, votes, skips

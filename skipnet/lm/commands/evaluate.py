@@ -23,7 +23,7 @@ class Flags(Options):
     examples: int | None = None
     """Use only this many, evenly spaced."""
     voting: bool = False
-    """Also decode each prompt alone, and report how many texts the batch's votes changed."""
+    """Let a batch's majority decide each layer, and report how many texts that changed."""
 
 
 def main(flags: Flags) -> Result:

@@ -20,6 +20,8 @@ class Flags(Options):
     batch_sizes: tuple[int, ...] = (1, 8, 16)
     examples: int | None = None
     """Use only this many, evenly spaced."""
+    voting: bool = False
+    """Let a batch's majority decide each layer, as the paper does."""
     out: Path | None = None
     """The page, by default RUN/report_TASK.html. Its figures go beside it as JSON."""
 
@@ -35,6 +37,7 @@ def main(flags: Flags) -> Result:
         flags.task,
         batch_sizes=flags.batch_sizes,
         examples=flags.examples,
+        voting=flags.voting,
         out=flags.out,
     )
 

@@ -24,10 +24,15 @@ _KEPT = ("score", "skip_ratio", "mask_variance", "seconds")
 
 
 def measure(
-    run: TrainedRun, data: Path, task: str | None, batch_sizes: Sequence[int], examples: int | None
+    run: TrainedRun,
+    data: Path,
+    task: str | None,
+    batch_sizes: Sequence[int],
+    examples: int | None,
+    voting: bool,
 ) -> Record:
     run.tuned("joint")
-    choice, exam = run.choice, read_exam(run.model("dense"), data, task, run, examples)
+    choice, exam = run.choice, read_exam(run.model("dense"), data, task, run, examples, voting)
     main_size = choice.batch_size if choice.batch_size in batch_sizes else batch_sizes[0]
     rows: list[Record] = []
     evaluations: dict[tuple[str, int], Evaluation] = {}
@@ -75,6 +80,7 @@ def measure(
         **{key: own.summary().get(key) for key in ("task", "metric", "examples", "majority_score")},
         "precision": choice.precision,
         "batch_size": main_size,
+        "voting": voting,
         "chosen": name_of((run.directory.summary() or {})["chosen"]),
         "rows": rows,
         "over_thresholds": [_over_thresholds(rows, size) for size in batch_sizes],

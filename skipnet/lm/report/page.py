@@ -18,11 +18,12 @@ def write_report(
     *,
     batch_sizes: Sequence[int] = (1, 8, 16),
     examples: int | None = None,
+    voting: bool = False,
     out: str | Path | None = None,
 ) -> Record:
     name = "".join(c if c.isalnum() else "_" for c in run.task(task).name)
     page = page_path(out or run.directory.path / f"report_{name}.html")
     if not batch_sizes:
         raise UserError("give at least one batch size")
-    report = measure(run, Path(data), task, batch_sizes, examples)
+    report = measure(run, Path(data), task, batch_sizes, examples, voting)
     return write_page(page, "lm/report/page.html", report, draw_figures(report))

@@ -34,7 +34,8 @@ def measure_candidates(run: TrainedRun, held_out: Examples, choice: ChoiceSettin
     for setting, model in settings_of(run, choice):
         if not candidates:
             exams = [
-                Exam.of(task, examples, model, run.settings.chat) for task, examples in held_out
+                Exam.of(task, examples, model, run.settings.chat, choice.voting)
+                for task, examples in held_out
             ]
         results = [exam.taken_by(model, choice.batch_size).summary() for exam in exams]
         candidates.append(

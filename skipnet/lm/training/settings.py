@@ -32,6 +32,8 @@ class ChoiceSettings:
     precision: Precision = "int8"
     batch_size: Annotated[int, Field(ge=1, le=MAX_ROWS)] = 8
     """At which score and speed are measured."""
+    voting: bool = False
+    """Measure with a batch's majority deciding each layer, for a run that will be used so."""
     shortlist: bool = False
     """Let the skipping models write only tokens that occur in the training answers."""
 

@@ -63,8 +63,17 @@ def test_sampling_depends_on_the_seed_and_not_on_the_batch(tiny):
         )
         return [tuple(generation.token_ids) for generation in written]
 
-    assert texts(batch_size=4) == texts(batch_size=1) != texts(seed=1)
-    assert len(set(texts())) == 4
+    assert texts(seed=0, batch_size=4) == texts(seed=0, batch_size=1) != texts(seed=1)
+    assert len(set(texts(seed=0))) == 4
+
+
+def test_sampling_with_no_seed_draws_afresh(tiny):
+    [prompt], settings = random_prompts([5]), {"max_new_tokens": 9, "temperature": 5}
+    settings["ignore_end"] = True
+    assert tiny.generate(prompt, **settings).text != tiny.generate(prompt, **settings).text
+    assert list(tiny.stream(prompt, **settings)) != list(tiny.stream(prompt, **settings))
+    streamed = "".join(tiny.stream(prompt, seed=7, **settings))
+    assert streamed == tiny.generate(prompt, seed=7, **settings).text
 
 
 def test_streaming_gives_the_same_text_in_pieces(tiny):

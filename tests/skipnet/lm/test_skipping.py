@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from skipnet.lm.api import FixedLayers, Learned, NoSkipping, SkipDecode, StaticC
 from skipnet.lm.engine import Engine
 from skipnet.lm.forced import Rows, forced_pass, stacked
 from skipnet.lm.prefill import last_states
-from skipnet.lm.prompts import batch_of
+from skipnet.lm.prompts import Prompt, batch_of
 from skipnet.lm.step import step
 from skipnet.transformer.policies import RUN, SKIP, threshold_table
 from tests.skipnet.tiny import random_prompts
@@ -115,14 +115,54 @@ def test_a_classification_does_not_depend_on_its_batch_mates(controlled):
     np.testing.assert_allclose(together[0].probabilities, expected, atol=1e-5)
 
 
-def test_a_majority_of_the_live_rows_decides(controlled):
+@pytest.mark.parametrize("settings", [{}, {"beams": 3}, {"temperature": 0.8, "seed": 3}], ids=str)
+def test_a_row_gets_the_text_that_it_gets_alone(controlled, settings):
+    # Many end tokens make rows end at different times.
+    model = replace(controlled, end_tokens=tuple(range(0, 256, 6))).using(Learned())
+    prompts, settings = random_prompts([8, 6, 7, 5]), settings | {"max_new_tokens": 9}
+    together = model.generate_many(prompts, **settings)
+    for prompt, batched in zip(prompts, together, strict=True):
+        alone = model.generate(prompt, **settings)
+        assert batched.token_ids == alone.token_ids
+        assert not batched.outvoted
+        np.testing.assert_array_equal(batched.skipped, alone.skipped)
+    assert len({g.skipped[1:2].tobytes() for g in together}) > 1
+
+
+def test_each_beam_follows_its_own_decisions(controlled):
+    [prompt] = random_prompts([7])
+    model = controlled.using(Learned())
+    written = model.generate(prompt, max_new_tokens=9, beams=3, ignore_end=True)
+    _, skipped = forced(controlled, prompt, written.token_ids[:-1], Learned())
+    np.testing.assert_array_equal(written.skipped, skipped)
+
+
+@pytest.mark.parametrize("policy", [Learned(), SkipDecode(0.5), StaticCut(0.5)], ids=str)
+def test_perplexity_follows_the_decisions_of_decoding(controlled, policy):
+    text = "Two windows of text"
+    tokens, losses = controlled.tokenizer.encode(text), []
+    for first, *rest in (tokens[:10], tokens[9:]):
+        logits = cached(controlled, Prompt((), (first,)), rest[:-1], policy)
+        losses += list(-jax.nn.log_softmax(logits)[np.arange(9), np.array(rest)])
+    model = controlled.using(policy)
+    assert model.perplexity(text, context=9) == pytest.approx(np.exp(np.mean(losses)), rel=1e-4)
+
+
+def test_lossless_perplexity_is_the_verifiers(tiny):
+    lossless = tiny.using(StaticCut(0.5)).verified_by(tiny)
+    assert lossless.perplexity("Some text") == tiny.perplexity("Some text")
+
+
+def test_in_voting_a_majority_of_the_live_rows_decides(controlled):
     engine, batch = controlled.engine, batch_of(random_prompts([5] * 5))
     cache = engine._cache(batch, engine.read(batch, NoSkipping()), 32)
     thresholds = np.float32([RUN, 0.5, RUN, RUN, RUN, RUN])
 
     def skips(*live):
         tokens, mask = np.arange(5)[:, None], np.isin(np.arange(5), live)
-        return bool(jax.jit(step)(engine.decoder, tokens, cache, thresholds, mask).skipped[1])
+        out = jax.jit(step)(engine.decoder, tokens, cache, thresholds, mask, True)
+        [decision] = set(out.skipped[mask, 1].tolist())
+        return decision
 
     votes = [skips(row) for row in range(5)]
     assert 0 < sum(votes) < 5
@@ -133,13 +173,15 @@ def test_a_majority_of_the_live_rows_decides(controlled):
 def test_voting_is_reported_where_it_changes_the_text(controlled):
     prompts = random_prompts([5, 6, 7, 8])
     batched, alone = (
-        controlled.using(Learned()).generate_many(prompts, max_new_tokens=9, batch_size=size)
+        controlled.using(Learned()).generate_many(
+            prompts, max_new_tokens=9, batch_size=size, voting=True
+        )
         for size in (4, 1)
     )
     changed = [a for a, b in zip(batched, alone, strict=True) if a.token_ids != b.token_ids]
     assert changed
     assert all(generation.outvoted for generation in changed)
-    agreed = controlled.using(StaticCut(0.5)).generate_many(prompts, max_new_tokens=9)
+    agreed = controlled.using(StaticCut(0.5)).generate_many(prompts, max_new_tokens=9, voting=True)
     assert not any(generation.outvoted for generation in agreed)
 
 
@@ -149,7 +191,7 @@ def test_a_new_policy_or_sampling_setting_compiles_nothing(controlled):
     with Stopwatch() as watch:
         least = controlled.using(Learned(0.9)).generate(prompt, max_new_tokens=9)
         controlled.using(SkipDecode(0.5)).generate(
-            prompt, max_new_tokens=12, temperature=1, top_p=0.5
+            prompt, max_new_tokens=12, temperature=1, top_p=0.5, voting=True
         )
     assert watch.compile_seconds == 0
     assert least.skip_ratio < most.skip_ratio
