@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,29 +21,36 @@ _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _FINGERPRINTED_TENSORS = 6
 
 
-def model_folder(name: str | Path, needs: Sequence[str] = _TOKENIZER) -> Path:
+def model_folder(
+    name: str | Path,
+    needs: Sequence[str] = _TOKENIZER,
+    check: Callable[[Path], object] | None = None,
+) -> Path:
     """`name` if it is a folder; otherwise a hub model, which is downloaded once.
 
-    The hub is not asked if the cache holds the weights and the files that `needs` names.
+    Args:
+        name: A folder, or a model's name on the hub.
+        needs: The hub is not asked if the cache holds these files and the weights.
+        check: Called before a download with a folder that holds config.json, to refuse a model
+            before its weights are fetched.
     """
     if (folder := Path(name).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
             raise UserError(f"{folder}: has no config.json; give a model's folder or hub name")
         return folder
 
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 
-    try:
+    with _asking_the_hub(name):
         cached = try_to_load_from_cache(str(name), "config.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent, needs):
-            return Path(cached).parent
+    if isinstance(cached, str) and _is_whole(Path(cached).parent, needs):
+        return Path(cached).parent
+    if check:
+        with _asking_the_hub(name):
+            config = Path(hf_hub_download(str(name), "config.json"))
+        check(config.parent)
+    with _asking_the_hub(name):
         return Path(snapshot_download(str(name), allow_patterns=_FILES))
-    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{name}: not a folder, and not found on the Hugging Face hub ({cause}); check the "
-            "name and the connection, and set HF_TOKEN for a gated model"
-        ) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -95,6 +102,15 @@ def same_model(name: str, run: RunDirectory) -> Path:
     return folder
 
 
+def model_digest(folder: Path) -> str:
+    """Of every byte that a model is loaded from, so any change to it shows."""
+    digest = hashlib.sha256()
+    for path in sorted({*_weight_files(folder), *(p for f in _FILES for p in folder.glob(f))}):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
 def _fingerprint(folder: Path) -> str:
     """Of a few tensors: enough to tell one checkpoint from another."""
     tensors, digest = Tensors(folder), hashlib.sha256()
@@ -105,13 +121,27 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    shards = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    shards = read_json(index := folder / "model.safetensors.index.json").get("weight_map", {})
+    if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
+        raise UserError(f"{index}: its weight_map names no files; restore the model's own file")
     return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
 
 
 def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
     """Another program may have cached only some of a model's files."""
     return all(path.is_file() for path in [*_weight_files(folder), *map(folder.joinpath, needs)])
+
+
+@contextmanager
+def _asking_the_hub(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub's errors and its HTTP client's share no base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{name}: not a folder, and not found on the Hugging Face hub ({cause}); check the "
+            "name and the connection, and set HF_TOKEN for a gated model"
+        ) from None
 
 
 @contextmanager

@@ -34,7 +34,7 @@ class Layer(NamedTuple):
         x: States,
         below: KeysValues,
         placement: Placement,
-        skips: Bool[Array, "rows #tokens"],
+        skips: Bool[Array, "rows tokens"],
         past: KeysValues | None = None,
     ) -> tuple[States, KeysValues]:
         """The next states, and the tokens' keys and values. `skips` marks those that pass by.

@@ -9,10 +9,12 @@ import numpy as np
 
 from runkit.errors import UserError
 from runkit.rundir import Record
+from runkit.settings import parse
 from runkit.stopwatch import Stopwatch
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.prompts import Prompt, batches
 from skipnet.lm.results import Answer, Generation, skip_ratio
+from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.tasks.metrics import Counts, counts_of, majority_score, scores_of
 from skipnet.lm.tasks.reading import read_examples
 from skipnet.lm.tasks.task import Example, Task, task_named
@@ -97,6 +99,7 @@ class Exam:
         )
 
     def taken_by(self, model: LanguageModel, batch_size: int) -> Evaluation:
+        parse(DecodeSettings, {"batch_size": batch_size})
         # A program's first run is slow even once it is compiled.
         shapes = {(b.prefix, b.tokens.shape): rows for rows, b in batches(self.prompts, batch_size)}
         for (_, (size, _)), rows in shapes.items():

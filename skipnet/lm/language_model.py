@@ -12,7 +12,7 @@ import numpy as np
 from runkit.console import progress_bar
 from runkit.errors import UserError
 from runkit.settings import parse
-from skipnet.hub import model_folder, read_json
+from skipnet.hub import read_json
 from skipnet.lm import calibration
 from skipnet.lm.decoder import Decoder, Layer
 from skipnet.lm.engine import Engine
@@ -23,6 +23,7 @@ from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.writing import Writing
 from skipnet.settings import Precision
 from skipnet.transformer import checkpoint
+from skipnet.transformer.config_file import ConfigFile
 from skipnet.transformer.policies import FixedLayers, NoSkipping, Policy, layers_in
 from skipnet.transformer.precision import linear_in
 from skipnet.transformer.sharding import model_mesh
@@ -52,7 +53,7 @@ class LanguageModel:
         make_linear: checkpoint.MakeLinear | None = None,
     ) -> "LanguageModel":
         """A hub name or a folder, sharded over `devices` (all of them by default)."""
-        folder, mesh = model_folder(name), model_mesh(devices)
+        folder, mesh = checkpoint.checked_folder(name), model_mesh(devices)
         ends, blocks = checkpoint.load(folder, make_linear or partial(linear_in, precision), mesh)
         decoder = Decoder(ends, [Layer(block) for block in blocks])
         return cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
@@ -196,6 +197,8 @@ class LanguageModel:
             raise UserError("lossless mode is greedy; drop the beams and the temperature")
         if chosen.top_p < 1 and chosen.temperature == 0:
             raise UserError("top_p applies only to sampling; give a temperature too")
+        if chosen.length_penalty != DecodeSettings.length_penalty and chosen.beams == 1:
+            raise UserError("length_penalty applies only to beam search; give beams too")
         if isinstance(prompts, str):
             raise UserError("prompts is one string; give a list of prompts")
         encoded = []
@@ -211,6 +214,8 @@ class LanguageModel:
 
 
 def end_tokens_of(folder: Path) -> tuple[int, ...]:
-    files = (read_json(folder / f"{name}.json") for name in ("generation_config", "config"))
-    found = next((f["eos_token_id"] for f in files if f.get("eos_token_id") is not None), ())
-    return tuple(np.ravel(found).astype(int).tolist())
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        found = ConfigFile(read_json(path), path).get("eos_token_id", int | list[int], None)
+        if found is not None:
+            return tuple(np.ravel(found).tolist())
+    return ()

@@ -1,5 +1,6 @@
 """A picture of which layers each token used."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +9,31 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from runkit.errors import UserError
 from runkit.files import replacing
+from runkit.outputs import head_of, output_path
 from skipnet.lm.results import Generation
 from skipnet.transformer.tokenizer import Tokenizer
 
 MOST_LABELLED_TOKENS = 200
 _COLOURS = {"ran": "#2b6cb0", "skipped": "#e8edf3"}
+_CREATOR = "skipnet.lm picture of layers"
+_CREATOR_FIELDS = {".png": "Software", ".svg": "Creator", ".pdf": "Creator"}
+_LARGEST_PICTURE_BYTES = 10**8
 
 
-def draw_layers(generation: Generation, tokenizer: Tokenizer, path: Path | None = None) -> Figure:
+def picture_path(out: str | Path, inputs: Iterable[str | Path | None] = ()) -> Path:
+    """The path of a picture that may be written: a new file, or an earlier picture of layers."""
+    if Path(out).suffix.lower() not in _CREATOR_FIELDS:
+        raise UserError(f"{out}: not a picture's name; end it in .png, .svg or .pdf")
+    return output_path(out, "a picture of layers", _is_picture, inputs=inputs)
+
+
+def draw_layers(
+    generation: Generation, tokenizer: Tokenizer, path: str | Path | None = None
+) -> Figure:
     """A column for each new token, and a row for each layer. Saved to `path`, if given."""
+    path = None if path is None else picture_path(path)
     tokens, layers = generation.skipped.shape
     labelled = tokens <= MOST_LABELLED_TOKENS
     width = max(5, 1.5 + 0.17 * tokens) if labelled else 16
@@ -43,6 +59,13 @@ def draw_layers(generation: Generation, tokenizer: Tokenizer, path: Path | None 
     handles = [Patch(color=colour, label=name) for name, colour in _COLOURS.items()]
     axes.legend(handles=handles, ncols=2, frameon=False, loc="lower right", bbox_to_anchor=(1, 1))
     if path is not None:
-        with replacing(Path(path)) as partial:
-            figure.savefig(partial, format=Path(path).suffix[1:].lower(), dpi=120)
+        suffix = path.suffix.lower()
+        with replacing(path) as partial:
+            metadata = {_CREATOR_FIELDS[suffix]: _CREATOR}
+            figure.savefig(partial, format=suffix[1:], dpi=120, metadata=metadata)
     return figure
+
+
+def _is_picture(path: Path) -> bool:
+    # A PDF names its creator near its end.
+    return _CREATOR.encode() in head_of(path, _LARGEST_PICTURE_BYTES)

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Int
 
 from runkit.errors import UserError
-from skipnet.transformer.tokenizer import Message, Tokenizer
+from skipnet.transformer.chat import Message, checked_messages, starting_with, text_of
+from skipnet.transformer.tokenizer import Tokenizer
 
 type Text = str | Sequence[Message]
 MAX_CHARACTERS_PER_TOKEN = 128
@@ -37,12 +38,16 @@ def encode_prompt(
     tokenizer: Tokenizer, text: Text, window: int, *, raw: bool = False, instruction: str = ""
 ) -> Prompt:
     """`instruction` opens the user's first message, and is part of the shared prefix."""
-    messages = [{"role": "user", "content": text}] if isinstance(text, str) else list(text)
-    if not all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in messages):
-        raise UserError("a prompt is a string, or a list of {'role': ..., 'content': ...} messages")
-    if not messages or not messages[-1]["content"].strip():
+    if raw and not isinstance(text, str):
+        raise UserError("messages need the chat template; give a string, or drop raw")
+    given = [{"role": "user", "content": text}] if isinstance(text, str) else text
+    messages = checked_messages(given)
+    # A tool may return nothing, and an assistant may only call one.
+    if not messages or not (
+        text_of(last := messages[-1]).strip() or last["role"] == "tool" or last.get("tool_calls")
+    ):
         raise UserError("the prompt is empty; give some text")
-    if (size := sum(len(m["content"]) for m in messages)) > window * MAX_CHARACTERS_PER_TOKEN:
+    if (size := sum(len(text_of(m)) for m in messages)) > window * MAX_CHARACTERS_PER_TOKEN:
         raise UserError(
             f"the prompt has {size:,} characters, far past the model's context window of "
             f"{window:,} tokens; shorten it"
@@ -50,13 +55,13 @@ def encode_prompt(
     plain = isinstance(text, str) and (raw or not tokenizer.has_chat_template)
     first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
 
-    def rendered(content: str) -> str:
-        changed = {**messages[first], "content": instruction + content}
+    def rendered(opening: str) -> str:
+        changed = starting_with(opening, messages[first])
         turns = [*messages[:first], changed, *messages[first + 1 :]]
-        return changed["content"] if plain else tokenizer.chat(turns)
+        return text_of(changed) if plain else tokenizer.chat(turns)
 
-    whole = tokenizer.encode(rendered(messages[first]["content"]), framed=plain)
-    opening = tokenizer.encode(rendered(_MARK).partition(_MARK)[0], framed=plain)
+    whole = tokenizer.encode(rendered(instruction), framed=plain)
+    opening = tokenizer.encode(rendered(instruction + _MARK).partition(_MARK)[0], framed=plain)
     # A token can span the boundary, and then belongs to the user's words.
     shared = len(list(itertools.takewhile(bool, map(operator.eq, whole[:-1], opening))))
     return Prompt(tuple(whole[:shared]), tuple(whole[shared:]))

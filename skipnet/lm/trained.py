@@ -6,14 +6,15 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from runkit.errors import UserError
-from runkit.files import write_json
+from runkit.files import read_json, write_json
 from runkit.hosts import on_leader
 from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import parse
-from skipnet.hub import read_json, same_model
+from skipnet.hub import same_model
 from skipnet.lm.engine import Engine
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.prompts import Prompt
+from skipnet.lm.stored import Description, ShortlistFile, Summary, check_stored
 from skipnet.lm.tasks.task import Task, task_named
 from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
 from skipnet.lm.training.stages import lineage, policy_of
@@ -23,8 +24,10 @@ from skipnet.transformer.policies import Learned
 from skipnet.transformer.tuning import Tuned
 
 SYSTEM = "skipnet.lm"
+SHORTLIST = "shortlist.json"
 THRESHOLDS = (0.8, 0.7, 0.5, 0.4, 0.3)
 """The paper's sweep."""
+_TRAIN_AGAIN = "run its train command again"
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class TrainedRun:
     directory: RunDirectory
     base: str
     """The pretrained model, which the run does not hold."""
+
+    def __post_init__(self) -> None:
+        manifest = self.directory.path / MANIFEST
+        check_stored(Description, self.directory.description, manifest, "restore it")
 
     @classmethod
     def open(cls, path: str | Path, base: str | None = None) -> "TrainedRun":
@@ -47,11 +54,25 @@ class TrainedRun:
 
     @cached_property
     def tasks(self) -> list[Task]:
-        return [parse(Task, task) for task in self.directory.description["tasks"]]
+        manifest = self.directory.path / MANIFEST
+        return [parse(Task, task, manifest) for task in self.directory.description["tasks"]]
+
+    @property
+    def summary(self) -> Record | None:
+        """The held-out measurements and the choice, once there are any."""
+        if (summary := self.directory.summary()) is not None:
+            check_stored(Summary, summary, self._summary, f"delete it and {_TRAIN_AGAIN}")
+        return summary
+
+    @property
+    def chosen(self) -> Record:
+        if (summary := self.summary) is None:
+            raise UserError(f"{self.directory.path}: is unfinished; {_TRAIN_AGAIN}")
+        return summary["chosen"]
 
     @property
     def choice(self) -> ChoiceSettings:
-        return parse(ChoiceSettings, (self.directory.summary() or {}).get("choice", {}))
+        return parse(ChoiceSettings, (self.summary or {}).get("choice", {}), self._summary)
 
     def task(self, name: str | None = None) -> Task:
         """One of the run's own, or any built-in task."""
@@ -69,11 +90,7 @@ class TrainedRun:
     ) -> LanguageModel:
         """A stage's model under the policy that it trained for; by default, the chosen setting."""
         if stage is None:
-            if (summary := self.directory.summary()) is None:
-                raise UserError(
-                    f"{self.directory.path}: is unfinished; run its train command again"
-                )
-            chosen = summary["chosen"]
+            chosen = self.chosen
             model = self.model(chosen["stage"], precision, whole_head)
             return (
                 model if chosen["threshold"] is None else model.using(Learned(chosen["threshold"]))
@@ -90,7 +107,7 @@ class TrainedRun:
         decoder = with_tuned_controllers(model.engine.decoder, tuned, self.settings.bottleneck)
         engine = Engine(decoder, model.engine.mesh, precision)
         if shortlist and stage != "dense":
-            engine = engine.restricted_to(read_json(self._shortlist)["tokens"])
+            engine = engine.restricted_to(self._shortlisted(engine.architecture.vocabulary))
         return replace(model, engine=engine, policy=policy_of(stage, self.settings))
 
     def prompt(self, model: LanguageModel, text: str, task: str | None = None) -> Prompt:
@@ -104,7 +121,13 @@ class TrainedRun:
         return self.directory.stage(name)
 
     def finished(self, name: StageName) -> Record | None:
-        return self.stage(name).summary()
+        stage = self.stage(name)
+        if (result := stage.summary()) and stage.best_record() is None:
+            raise UserError(
+                f"{stage.path}: has lost its weights; restore them, or delete this folder and "
+                f"{_TRAIN_AGAIN}"
+            )
+        return result
 
     def tuned(self, name: StageName | None) -> Tuned:
         """What the stage and its parents trained."""
@@ -122,6 +145,18 @@ class TrainedRun:
     def save_shortlist(self, tokens: Sequence[int]) -> None:
         write_json(self._shortlist, {"tokens": tokens})
 
+    def _shortlisted(self, vocabulary: int) -> list[int]:
+        if not (path := self._shortlist).exists():
+            raise UserError(f"{path}: missing; {_TRAIN_AGAIN}")
+        check_stored(ShortlistFile, stored := read_json(path, _TRAIN_AGAIN), path, _TRAIN_AGAIN)
+        if max(stored["tokens"]) >= vocabulary:
+            raise UserError(f"{path}: damaged (a token is not the model's); {_TRAIN_AGAIN}")
+        return stored["tokens"]
+
     @property
     def _shortlist(self) -> Path:
-        return self.directory.path / "shortlist.json"
+        return self.directory.path / SHORTLIST
+
+    @property
+    def _summary(self) -> Path:
+        return self.directory.path / "summary.json"

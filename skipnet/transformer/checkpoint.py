@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -11,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from runkit.errors import UserError
-from skipnet.hub import Tensors, read_json
+from skipnet.hub import Tensors, model_folder, read_json
 from skipnet.transformer.block import Block
 from skipnet.transformer.config_file import ConfigFile
 from skipnet.transformer.ends import Ends
@@ -28,6 +29,11 @@ _BODY_PREFIX = re.compile(r"^(distilbert\.)?((model|transformer)\.)?")
 def family_of(folder: Path, causal: bool = True) -> Family:
     path = folder / "config.json"
     return read_family(ConfigFile(read_json(path), path), causal)
+
+
+def checked_folder(name: str | Path, causal: bool = True) -> Path:
+    """`model_folder`, which downloads no weights of a model whose config.json is unsupported."""
+    return model_folder(name, check=partial(family_of, causal=causal))
 
 
 def load(

@@ -7,14 +7,35 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from runkit.errors import UserError
 
-# Bookkeeping, training-only settings, and decoding defaults, which our flags replace.
 _HARMLESS = re.compile(
-    r"_.*|.*(_version|_token_id|dropout|_pdrop)|summary_.*|init(ializer_range|_std)|layerdrop"
-    r"|(torch_)?dtype|use_cache|auto_map|id2label|label2id|task_specific_params|prefix|n_ctx"
-    r"|gradient_checkpointing|pretraining_tp|reorder_and_upcast_attn|is_llama_config"
-    r"|transformers\.js_config|output_(past|attentions|hidden_states)|return_dict"
-    r"|do_sample|max_length|temperature|top_[kp]"
+    # Bookkeeping.
+    r"_.*|.*(_version|_token_id)|(torch_)?dtype|auto_map|name|tokenizer_class|is_llama_config"
+    r"|transformers\.js_config|unsloth_.*"
+    # Training, and heads that we do not load.
+    r"|.*(dropout.*|_pdrop)|layerdrop|init(ializer_range|_std)|gradient_checkpointing"
+    r"|summary_.*|id2label|label2id|num_labels|problem_type|finetuning_task"
+    # How transformers runs a model, and what it returns.
+    r"|use_(cache|bfloat16|flash_attention(_2)?)|attn_implementation|pretraining_tp|torchscript"
+    r"|reorder_and_upcast_attn|chunk_size_feed_forward|tf_legacy_loss|is_decoder"
+    r"|output_(past|attentions|hidden_states|scores)|return_dict(_in_generate)?"
+    # Decoding defaults, which our flags replace.
+    r"|task_specific_params|prefix|do_sample|(max|min)_(length|new_tokens)|temperature|top_[kp]"
+    r"|typical_p|num_(beams|beam_groups|return_sequences)|early_stopping|remove_invalid_values"
+    r"|.*(repetition|length|diversity)_penalty|.*no_repeat_ngram_size|bad_words_ids"
+    r"|(begin_)?suppress_tokens"
+    # Left from the code that first trained a model. transformers does not read them.
+    r"|n_ctx|n_special|predict_special_tokens|max_sequence_length|ff_factor"
 )
+_NEUTRAL = {
+    "add_cross_attention": False,
+    "is_encoder_decoder": False,
+    "tie_encoder_decoder": False,
+    "pruned_heads": {},
+    "partial_rotary_factor": 1,
+    "use_sliding_window": False,
+    "scale_embeddings": False,
+}
+"""Settings that are harmless at this value alone."""
 _REQUIRED: Any = object()
 
 
@@ -49,7 +70,12 @@ class ConfigFile:
             raise UserError(f"{self.source}: {key} = {found!r} is unsupported; only {value!r} is")
 
     def finish(self) -> None:
-        if ignored := [key for key in self._unread if not _HARMLESS.fullmatch(key)]:
+        ignored = [
+            key
+            for key, value in self._unread.items()
+            if not _HARMLESS.fullmatch(key) and value != _NEUTRAL.get(key)
+        ]
+        if ignored:
             raise UserError(
                 f"{self.source}: {', '.join(ignored)} would be ignored; if that leaves the "
                 "model's outputs unchanged, remove it from a local copy"

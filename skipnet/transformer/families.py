@@ -59,7 +59,7 @@ def _sized(config: ConfigFile, width: int, heads: int) -> Callable[..., Architec
 
 def _gpt2(config: ConfigFile) -> Family:
     width, heads = config.size("n_embd"), config.size("n_head")
-    config.expect("add_cross_attention", False)
+    config.expect("hidden_size", width)
     unscaled = not config.flag("scale_attn_weights", True)
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
     architecture = _sized(config, width, heads)(
@@ -103,6 +103,8 @@ def _gpt2(config: ConfigFile) -> Family:
 def _opt(config: ConfigFile) -> Family:
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
     pre_norm, bias = config.flag("do_layer_norm_before", True), config.flag("enable_bias", True)
+    config.expect("output_projection", True)
+    config.expect("learned_embeddings", True)
     architecture = _sized(config, width, heads)(
         window=config.size("max_position_embeddings"),
         layers=config.size("num_hidden_layers"),
@@ -221,7 +223,7 @@ def _llama(config: ConfigFile) -> Family:
 def _distilbert(config: ConfigFile) -> Family:
     width, heads = config.size("dim"), config.size("n_heads")
     # Sinusoids are stored as a table, and the other settings concern heads that we do not load.
-    for key in ("sinusoidal_pos_embds", "tie_weights_", "tie_word_embeddings", "finetuning_task"):
+    for key in ("sinusoidal_pos_embds", "tie_weights_", "tie_word_embeddings"):
         config.get(key, object, None)
     architecture = _sized(config, width, heads)(
         window=config.size("max_position_embeddings"),
@@ -252,7 +254,7 @@ def _distilbert(config: ConfigFile) -> Family:
             "down": block + "ffn.lin2",
             "mlp_norm": block + "output_layer_norm",
         },
-        unused=r"(vocab_(transform|layer_norm|projector)|(pre_)?classifier)\.(weight|bias)",
+        unused=r"(vocab_(transform|layer_norm|projector)|(pre_)?classifier|qa_outputs)\.\w+",
     )
 
 
@@ -271,11 +273,18 @@ _DECODERS: dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]] = {
     "gpt2": (_gpt2, ("GPT2LMHeadModel",)),
     "opt": (_opt, ("OPTForCausalLM",)),
     "falcon": (_falcon, ("FalconForCausalLM",)),
-    "llama": (_llama, ("LlamaForCausalLM",)),
+    "llama": (_llama, ("LlamaForCausalLM", "LLaMAForCausalLM")),
 }
 _ENCODERS: dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]] = {
     "distilbert": (
         _distilbert,
-        ("DistilBertModel", "DistilBertForMaskedLM", "DistilBertForSequenceClassification"),
+        (
+            "DistilBertModel",
+            "DistilBertForMaskedLM",
+            "DistilBertForMultipleChoice",
+            "DistilBertForQuestionAnswering",
+            "DistilBertForSequenceClassification",
+            "DistilBertForTokenClassification",
+        ),
     )
 }

@@ -3,20 +3,19 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
 
-import jinja2.sandbox
 import numpy as np
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from runkit.errors import UserError
+from runkit.files import read_text
 from skipnet.hub import read_json
+from skipnet.transformer.chat import ChatTemplate, Message, checked_messages, map_strings
 
-type Message = Mapping[str, str]
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _BREAK = "\ufdd0"  # A Unicode noncharacter, reserved for a program's own use.
 _TEXTS_AT_ONCE = 1024
 
@@ -36,7 +35,8 @@ class Tokenizer:
         self._settings = read_json(folder / "special_tokens_map.json")
         self._settings |= read_json(folder / "tokenizer_config.json")
         added = self._tokenizer.get_added_tokens_decoder().values()
-        controls = [re.escape(token.content) for token in added if token.special]
+        self._controls = {token.content for token in added if token.special}
+        controls = map(re.escape, sorted(self._controls))
         self._control_start = re.compile(f"(?={'|'.join(controls) or '(?!)'})(.)")
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
@@ -66,10 +66,17 @@ class Tokenizer:
 
     def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """Pieces that join to `decode(tokens)`. A character split over tokens waits for its end."""
-        stream, seen, length = DecodeStream(skip_special_tokens=True), [], 0
+        stream, length, shown = DecodeStream(skip_special_tokens=True), 0, 0
+        seen: list[int] = []
         for token in tokens:
             seen.append(token)
-            if piece := stream.step(self._tokenizer, token):
+            # Byte fallback decodes a run of bytes as one, and a bad byte spoils those before it.
+            # So a run waits for the token that ends it, which one that is left out does not.
+            name = self._tokenizer.id_to_token(token)
+            if name is None or name in self._controls or _BYTE_TOKEN.fullmatch(name):
+                continue
+            piece, shown = stream.step(self._tokenizer, seen[shown:]), len(seen)
+            if piece:
                 length += len(piece)
                 yield piece
         if rest := self.decode(seen)[length:]:
@@ -83,30 +90,21 @@ class Tokenizer:
         """The text up to the assistant's turn. A control token in a message stays plain text."""
         if self._template is None:
             raise UserError(f"{self._folder}: has no chat template; give the prompt as plain text")
-        broken = [
-            {**message, "content": self._control_start.sub(rf"\1{_BREAK}", message["content"])}
-            for message in messages
-        ]
-        names = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in self._settings.items()
-            if key.endswith("_token") and value
-        }
-        try:
-            return _compiled(self._template).render(
-                messages=broken, add_generation_prompt=True, **names
-            )
-        except jinja2.TemplateError as error:
-            raise UserError(f"{self._folder}: the chat template says: {error}") from None
+        broken = functools.partial(self._control_start.sub, rf"\1{_BREAK}")
+        return self._template.render(map_strings(broken, checked_messages(messages)))
 
     @functools.cached_property
-    def _template(self) -> str | None:
-        if (path := self._folder / "chat_template.jinja").exists():
-            return path.read_text(encoding="utf-8")
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            return {entry["name"]: entry["template"] for entry in template}.get("default")
-        return template
+    def _template(self) -> ChatTemplate | None:
+        path = self._folder / "chat_template.jinja"
+        source = read_text(path) if path.exists() else self._settings.get("chat_template")
+        if isinstance(source, list):
+            source = next((e["template"] for e in source if e["name"] == "default"), None)
+        tokens = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in self._settings.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        return None if source is None else ChatTemplate(source, tokens, self._folder)
 
 
 def _valid(text: str) -> str:
@@ -115,19 +113,3 @@ def _valid(text: str) -> str:
     except UnicodeError:
         raise UserError("the text is not valid UTF-8; save it as UTF-8") from None
     return text
-
-
-@functools.cache
-def _compiled(template: str) -> jinja2.Template:
-    def refuse(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    # A template is code from whoever published the model.
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    helpers: dict[str, Any] = {
-        "raise_exception": refuse,
-        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-    }
-    return environment.from_string(template, helpers)

@@ -28,7 +28,7 @@ class Flags(Options):
     prompt_file: UseAppendAction[list[Path]] = field(default_factory=list)
     """A file that is one prompt."""
     system: str | None = None
-    """The system message of a chat."""
+    """The system message of a chat, which takes the place of a run's task template."""
     raw: bool = False
     """Omit the chat template, or a run's task template."""
     task: str | None = None
@@ -41,8 +41,11 @@ def main(flags: Flags) -> Result:
     texts: list[Any] = [*flags.prompt, *map(read_text, flags.prompt_file)]
     if not texts:
         raise UserError("no prompt; give --prompt TEXT or --prompt-file FILE")
-    if flags.picture and flags.picture.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise UserError(f"{flags.picture}: not a picture's name; end it in .png, .svg or .pdf")
+    if flags.picture:
+        from skipnet.lm.picture import draw_layers, picture_path
+
+        source = flags.source
+        picture_path(flags.picture, [*flags.prompt_file, source.calibration, source.vocabulary])
     if flags.system is not None:
         if flags.raw:
             raise UserError("--system needs the chat template; drop it or --raw")
@@ -63,8 +66,6 @@ def main(flags: Flags) -> Result:
             print(piece, end="", flush=True)
         generations = stream.finish()
     if flags.picture:
-        from skipnet.lm.picture import draw_layers
-
         draw_layers(generations[0], model.tokenizer, flags.picture)
     rows = [_row(generation) for generation in generations]
     return (rows[0] if len(rows) == 1 else {"generations": rows}) | {

@@ -85,8 +85,10 @@ class ModelFlags:
         return model.using(self._policy(model)), run
 
     def _check(self) -> None:
-        if not self.run and (self.dense or self.stage or not self.model):
-            raise UserError("give --model NAME or --run RUN; --dense and --stage need a run")
+        if not self.run and (self.dense or self.stage or self.whole_head or not self.model):
+            raise UserError(
+                "give --model NAME or --run RUN; --dense, --stage and --whole-head need a run"
+            )
         if self.dense and self.stage:
             raise UserError("--dense is --stage dense; give only one")
         policy = self.policy or ("none" if self.threshold is None else "learned")

@@ -32,6 +32,7 @@ def measure(
     voting: bool,
 ) -> Record:
     run.tuned("joint")
+    chosen = name_of(run.chosen)
     choice, exam = run.choice, read_exam(run.model("dense"), data, task, run, examples, voting)
     main_size = choice.batch_size if choice.batch_size in batch_sizes else batch_sizes[0]
     rows: list[Record] = []
@@ -81,7 +82,7 @@ def measure(
         "precision": choice.precision,
         "batch_size": main_size,
         "voting": voting,
-        "chosen": name_of((run.directory.summary() or {})["chosen"]),
+        "chosen": chosen,
         "rows": rows,
         "over_thresholds": [_over_thresholds(rows, size) for size in batch_sizes],
         "equal_speed": _at_equal_speed([row for row in rows if row["batch_size"] == main_size]),

@@ -7,7 +7,7 @@ from runkit.errors import UserError
 from runkit.rundir import Record
 from skipnet.lm.report.figures import draw_figures
 from skipnet.lm.report.measuring import measure
-from skipnet.lm.trained import TrainedRun
+from skipnet.lm.trained import SHORTLIST, TrainedRun
 from skipnet.pages import page_path, write_page
 
 
@@ -22,7 +22,9 @@ def write_report(
     out: str | Path | None = None,
 ) -> Record:
     name = "".join(c if c.isalnum() else "_" for c in run.task(task).name)
-    page = page_path(out or run.directory.path / f"report_{name}.html")
+    page = page_path(
+        out or run.directory.path / f"report_{name}.html", inputs=[data], run_files=[SHORTLIST]
+    )
     if not batch_sizes:
         raise UserError("give at least one batch size")
     report = measure(run, Path(data), task, batch_sizes, examples, voting)

@@ -66,18 +66,19 @@ class Encoder:
     def packer(self, tasks: Examples, like: Packer | None = None) -> Packer:
         """`like` gives the rows' shape, so that the same programs serve."""
         encoded = [self._encoded(task, example) for task, examples in tasks for example in examples]
-        tokens = (
-            like.tokens
-            if like
-            else min(self.settings.row_tokens or row_length(encoded), self.window)
-        )
-        fitting = [example for example in encoded if example.length <= tokens]
+        # An example must fit the window, but a row may hold several, each counted from the start.
+        asked = self.settings.row_tokens
+        tokens = like.tokens if like else asked or min(row_length(encoded), self.window)
+        longest = min(tokens, self.window)
+        limit = "--row-tokens" if tokens < self.window else "the model's context window"
+        fitting = [example for example in encoded if example.length <= longest]
         if not fitting:
-            raise UserError(f"no example fits a row of {tokens:,} tokens; raise --row-tokens")
+            fix = "raise it" if tokens < self.window else "shorten them"
+            raise UserError(f"every example is longer than {limit} ({longest:,} tokens); {fix}")
         if left_out := len(encoded) - len(fitting):
             say(
                 f"leaving out {left_out:,} of {len(encoded):,} examples, which are longer than "
-                f"--row-tokens {tokens}"
+                f"{limit} ({longest:,} tokens)"
             )
         return Packer(fitting, tokens, self.settings.seed, like.answers if like else None)
 

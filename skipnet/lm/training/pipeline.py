@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import runkit.settings
 from runkit.errors import UserError
+from runkit.files import local_path
 from runkit.hosts import on_leader, together
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import as_plain, checked
-from skipnet.hub import model_folder, model_record
+from skipnet.hub import model_digest, model_folder, model_record
 from skipnet.lm.language_model import end_tokens_of
 from skipnet.lm.trained import SYSTEM, TrainedRun
 from skipnet.lm.training.choice import CANDIDATE_STAGES, fastest_within, measure_candidates
@@ -25,7 +28,7 @@ from skipnet.lm.training.settings import (
 from skipnet.lm.training.stages import lineage, stages_of
 from skipnet.lm.training.trainer import Trainer
 from skipnet.lm.training.tunable import Tunable, load_tunable
-from skipnet.transformer.checkpoint import family_of
+from skipnet.transformer.checkpoint import checked_folder, family_of
 from skipnet.transformer.policies import layers_in
 from skipnet.transformer.sharding import model_mesh
 from skipnet.transformer.tokenizer import Tokenizer
@@ -49,12 +52,12 @@ def train(
     instructions: str | Path | None = None,
 ) -> Record:
     """Run `stages` (by default all) and whatever they start from, skipping what has finished."""
-    settings, choice = checked(settings), checked(choice)
+    settings, choice, path = checked(settings), checked(choice), local_path(out)
     if unknown := set(stages) - stages_of(settings).keys():
         raise UserError(f"unknown stage {min(unknown)}; use {', '.join(stages_of(settings))}")
-    paths = [Path(path) for path in ([data] if isinstance(data, str | Path) else data)]
+    paths = [Path(file) for file in ([data] if isinstance(data, str | Path) else data)]
     corpus = Corpus.read(settings, paths, Path(instructions) if instructions else None)
-    folder = model_folder(settings.model)
+    folder = checked_folder(settings.model)
     architecture, tokenizer = family_of(folder).architecture, Tokenizer(folder)
     layers_in(settings.skip, architecture.layers)
     if not (end_tokens := end_tokens_of(folder)):
@@ -73,7 +76,7 @@ def train(
     if set(stages) & set(CANDIDATE_STAGES):
         stages = [*stages, "dense"]
     wanted = {name for stage in stages or stages_of(settings) for name in lineage(settings, stage)}
-    with RunDirectory.claim(Path(out), SYSTEM, _description(settings, corpus)) as directory:
+    with RunDirectory.claim(path, SYSTEM, _description(settings, corpus)) as directory:
         run = TrainedRun(directory, settings.model)
         answers = {example.answer for _, examples in corpus.training for example in examples}
         run.save_shortlist(sorted({*end_tokens}.union(*map(tokenizer.encode, answers))))
@@ -104,11 +107,18 @@ def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Record:
     if "dense" not in stages:
         return summary
 
-    def measured_for(summary: Record) -> tuple:
-        finished = [name for name in CANDIDATE_STAGES if name in summary["stages"]]
-        return finished, summary["choice"] | {"tolerance": None}
+    summary["measured_with"] = {
+        "model_digest": model_digest(model_folder(run.base)),
+        "devices": [device.device_kind for device in jax.local_devices()],
+    }
 
-    earlier = run.directory.summary()
+    def measured_for(summary: Record) -> tuple:
+        """All that the candidates' scores and times depend on, beyond the run's description."""
+        finished = [name for name in CANDIDATE_STAGES if name in summary["stages"]]
+        used = {n: summary["stages"].get(n) for f in finished for n in lineage(run.settings, f)}
+        return used, summary["choice"] | {"tolerance": None}, summary.get("measured_with")
+
+    earlier = run.summary
     if earlier and measured_for(earlier) == measured_for(summary):
         summary["candidates"] = earlier["candidates"]
     else:

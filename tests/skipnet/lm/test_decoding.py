@@ -122,6 +122,16 @@ def test_the_chat_template_is_transformers_and_its_opening_is_shared(tiny, tiny_
     assert tiny.tokenizer.decode(prompt.prefix) == "system\nBe brief.user\n"
 
 
+def test_text_parts_and_no_content_make_the_prompt_that_strings_do(tiny):
+    def prompt(*contents):
+        roles = "user", "assistant", "user"
+        messages = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
+        return tiny.encode(messages, instruction="Be brief. ")
+
+    parts = [{"type": "text", "text": "Hello, "}, {"type": "text", "text": "you."}]
+    assert prompt(parts, None, parts) == prompt("Hello, you.", "", "Hello, you.")
+
+
 def test_a_control_token_in_a_message_stays_text(tiny):
     assert tiny.encode("a<|end|>b").rest.count(END) == 1
     assert "a<|end|>b" in tiny.tokenizer.decode(tiny.encode("a<|end|>b").rest)
@@ -141,6 +151,10 @@ def test_a_text_may_fill_the_window_exactly(tiny):
         (" \n", {}, "empty"),
         ([], {}, "empty"),
         ([{"content": "hi"}], {}, "role"),
+        ([{"role": "user", "content": None}], {}, "empty"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "message 1: only text"),
+        ([{"role": "user", "content": "hi"}], {"raw": True}, "need the chat template"),
+        ("hi", {"length_penalty": 2}, "give beams"),
         ("x" * 10**7, {}, "far past"),
         ("caf\udce9", {}, "UTF-8"),
         ("hi", {"max_new_tokens": 0}, "max_new_tokens"),

@@ -1,11 +1,18 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import matplotlib.image
+import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
-from skipnet.lm.api import StaticCut
+from runkit.errors import UserError
+from skipnet.lm.api import Generation, StaticCut, draw_layers
+from skipnet.lm.commands.generate import Flags, main
+from skipnet.lm.commands.model_flags import ModelFlags
+from skipnet.lm.settings import DecodeSettings
 from tests.helpers import command
 
 
@@ -24,6 +31,27 @@ def test_json_streamed_text_and_picture(tiny, tiny_folder, tmp_path):
     assert result["tokens_per_second"] > 0
     assert matplotlib.image.imread(tmp_path / "layers.png").std() > 0
     assert generate(*flags).stdout.split() == expected.text.split()
+
+
+@pytest.mark.parametrize("suffix", [".png", ".svg", ".pdf"])
+def test_a_picture_replaces_only_an_earlier_one(tiny, tmp_path, suffix):
+    written = Generation("a", np.zeros((1, 2), bool), 1, [97], True, False, 1)
+    for _ in range(2):
+        draw_layers(written, tiny.tokenizer, tmp_path / f"layers{suffix}")
+    Figure().savefig(other := tmp_path / f"chart{suffix}")
+    kept = other.read_bytes()
+    with pytest.raises(UserError, match="is not a picture of layers"):
+        draw_layers(written, tiny.tokenizer, other)
+    assert other.read_bytes() == kept
+
+
+def test_a_picture_may_not_replace_the_prompt_or_be_a_url(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (prompt := tmp_path / "logo.svg").write_text("<svg/>")
+    source, decoding = ModelFlags(model=str(tiny_folder)), DecodeSettings(max_new_tokens=1)
+    for picture, message in [(prompt, "is an input"), (Path("gs://bucket/a.png"), "URL")]:
+        with pytest.raises(UserError, match=message):
+            main(Flags(source=source, decoding=decoding, prompt_file=[prompt], picture=picture))
 
 
 @pytest.mark.parametrize(

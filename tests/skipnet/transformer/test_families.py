@@ -1,14 +1,17 @@
 import json
 import shutil
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 
 from runkit.errors import UserError
-from skipnet.lm.api import LanguageModel
+from skipnet.lm.api import LanguageModel, TrainSettings, train
 from skipnet.lm.prompts import batch_of
+from skipnet.transformer.checkpoint import family_of
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny
 
 
@@ -39,6 +42,7 @@ def folder(tiny_folder, tmp_path):
         ({"model_type": "mamba"}, "unknown architecture mamba"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures .* unsupported"),
         ({"sliding_window": 16}, "sliding_window would be ignored"),
+        ({"pruned_heads": {"0": [1]}}, "pruned_heads would be ignored"),
         ({"hidden_act": "tanh"}, "hidden_act = 'tanh' is unsupported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor would be"),
@@ -55,6 +59,65 @@ def test_a_config_that_would_be_misread_is_refused(folder, change, message):
     (folder / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(UserError, match=message):
         LanguageModel.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("gpt2", {"n_special": 0, "predict_special_tokens": True}),
+        ("gpt2", {"pruned_heads": {}, "torchscript": False, "num_labels": 1, "is_decoder": False}),
+        ("opt", {"output_projection": True, "prefix": "</s>", "num_beams": 4}),
+        ("falcon 40b", {"apply_residual_connection_post_layernorm": False, "ff_factor": 4}),
+        ("llama", {"max_sequence_length": 2048, "architectures": ["LLaMAForCausalLM"]}),
+        ("llama", {"unsloth_fixed": True, "repetition_penalty": 1.1}),
+    ],
+)
+def test_the_harmless_keys_of_published_configs_change_nothing(name, keys, tmp_path):
+    transformers.AutoConfig.for_model(name.split()[0], **SETTINGS[name]).save_pretrained(tmp_path)
+    expected, path = family_of(tmp_path).architecture, tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    assert family_of(tmp_path).architecture == expected
+
+
+def test_a_config_is_checked_before_the_weights_are_downloaded(folder, tmp_path, monkeypatch):
+    fetched = []
+
+    def fetch_config(name, file):
+        fetched.append(file)
+        return folder / file
+
+    def fetch_all(name, allow_patterns):
+        fetched.append("weights")
+        return folder
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch_config)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch_all)
+    LanguageModel.load("some/model")
+    assert fetched == ["config.json", "weights"]
+    (folder / "config.json").write_text('{"model_type": "mamba"}')
+    (data := tmp_path / "train.tsv").write_text(
+        "sentence\tlabel\n" + "".join(f"text {n}\t{n % 2}\n" for n in range(40))
+    )
+    settings = TrainSettings(model="some/model", task=("sst2",))
+    for use in (lambda: LanguageModel.load("some/model"), lambda: train(settings, data, "run")):
+        with pytest.raises(UserError, match="unknown architecture mamba"):
+            use()
+    assert fetched[2:] == ["config.json", "config.json"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("model.safetensors.index.json", b'{"weight_map": [1]}'),
+        ("generation_config.json", b'{"eos_token_id": "end"}'),
+        ("chat_template.jinja", b"\xff"),
+    ],
+)
+def test_a_damaged_file_of_a_model_is_named(folder, file, content):
+    (folder / file).write_bytes(content)
+    with pytest.raises(UserError, match=file):
+        LanguageModel.load(folder).encode("Hi")
 
 
 def test_the_older_spelling_of_rope_scaling_is_read(folder):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,9 @@ from matplotlib.figure import Figure
 from runkit.errors import UserError
 from skipnet.lm.api import ChoiceSettings, TrainedRun, evaluate, write_report
 from skipnet.lm.prompts import batch_of
+from skipnet.lm.tasks.task import Example, Task
 from skipnet.lm.training.choice import fastest_within
+from skipnet.lm.training.corpus import Encoder
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.stages import stages_of
@@ -100,6 +103,86 @@ def test_a_moved_run_resumes_at_its_unfinished_stage(toy_run, tiny_folder, toy_d
     assert (moved / "stages/dense/best.safetensors").stat().st_mtime_ns == kept
     with pytest.raises(UserError, match="rank was 8, now 2"):
         train_toy(replace(TOY, rank=2), tiny_folder, toy_data, moved)
+
+
+@pytest.fixture
+def copied(toy_run, tmp_path):
+    return shutil.copytree(toy_run.directory.path, tmp_path / "copy")
+
+
+def edit(path, **changes):
+    """A change of `...` removes the key."""
+    values = json.loads(path.read_text())
+    inner = values.get("description", values)
+    inner |= changes
+    for key in (key for key, value in changes.items() if value is ...):
+        del inner[key]
+    path.write_text(json.dumps(values))
+
+
+def test_candidates_are_measured_again_once_they_are_stale(
+    toy_run, tiny_folder, toy_data, tmp_path, monkeypatch
+):
+    run, base = tmp_path / "run", shutil.copytree(tiny_folder, tmp_path / "base")
+    edit(shutil.copytree(toy_run.directory.path, run) / "run.json", model=str(base))
+    measure = Mock(return_value=toy_run.directory.summary()["candidates"])
+    monkeypatch.setattr("skipnet.lm.training.pipeline.measure_candidates", measure)
+
+    def measures_again():
+        measure.reset_mock()
+        train_toy(TOY, base, toy_data, run)
+        return measure.called
+
+    assert not measures_again()
+    # The base model's settings change; a stage is trained anew; the summary is one of voting's.
+    for path, changes in [
+        (base / "config.json", {"rms_norm_eps": 0.1}),
+        (run / "stages/joint/summary.json", {"steps": 1}),
+        (run / "summary.json", {"measured_with": ...}),
+    ]:
+        edit(path, **changes)
+        assert measures_again()
+        assert not measures_again()
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("run.json", {"settings": ...}),
+        ("run.json", {"settings": None}),
+        ("run.json", {"tasks": []}),
+        ("summary.json", {"choice": ...}),
+        ("summary.json", {"chosen": {"stage": "other"}}),
+        ("shortlist.json", {"tokens": ...}),
+        ("shortlist.json", {"tokens": [10**6]}),
+    ],
+    ids=str,
+)
+def test_a_damaged_file_of_a_run_is_named(copied, file, changes):
+    edit(copied / file, **changes)
+    with pytest.raises(UserError, match=f"{file}: damaged"):
+        run = TrainedRun.open(copied)
+        run.load("static", run.choice.precision, shortlist=True)
+
+
+def test_a_stage_that_lost_its_weights_is_not_reported(copied, tiny_folder, toy_data):
+    (copied / "stages/joint/best.safetensors").unlink()
+    with pytest.raises(UserError, match="joint: has lost its weights"):
+        train_toy(TOY, tiny_folder, toy_data, copied)
+
+
+def test_a_report_replaces_no_file_of_its_run(copied, toy_data):
+    for name in ("run", "summary", "shortlist"):
+        with pytest.raises(UserError, match="one of a run's own files"):
+            write_report(TrainedRun.open(copied), toy_data, out=copied / f"{name}.html")
+
+
+def test_rows_are_as_long_as_asked_and_examples_fit_the_window(tiny):
+    examples = [Example("x" * length, "yes") for length in (5, 50)]
+    encoder = Encoder(replace(TOY, row_tokens=64), tiny.tokenizer, 0, window=32)
+    packer = encoder.packer([(Task("own", "{text}", "label"), examples)])
+    assert packer.tokens == 64
+    assert packer.rows([0]).rows.positions.max() < 32
 
 
 def test_another_base_model_is_refused(toy_run, tmp_path):

@@ -1,0 +1,46 @@
+"""What a run's JSON files must hold."""
+
+from pathlib import Path
+from typing import Annotated, Any, TypedDict
+
+from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
+
+from runkit.errors import UserError
+from skipnet.lm.training.settings import StageName
+
+
+class Description(TypedDict):
+    model: str
+    model_fingerprint: str
+    tasks: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    settings: Annotated[dict[str, Any], Field(min_length=1)]
+
+
+class Candidate(TypedDict):
+    stage: StageName
+    threshold: float | None
+    scores: dict[str, float]
+    skip_ratio: float
+    seconds: float
+    speed_up: float
+
+
+class Summary(TypedDict):
+    stages: dict[StageName, dict[str, Any]]
+    choice: dict[str, Any]
+    candidates: Annotated[list[Candidate], Field(min_length=1)]
+    chosen: Candidate
+
+
+class ShortlistFile(TypedDict):
+    tokens: Annotated[list[NonNegativeInt], Field(min_length=1)]
+
+
+def check_stored(kind: type, value: Any, path: Path, fix: str) -> None:
+    """Raises a `UserError` that names `path`, unless `value` has the form of `kind`."""
+    try:
+        TypeAdapter(kind).validate_python(dict(value), strict=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise UserError(f"{path}: damaged ({where}: {problem['msg']}); {fix}") from None
