@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from skipnet.transformer.batch_invariance import matmul
 from skipnet.transformer.block import States
 
 FRESH_LOGIT = -3.0
@@ -31,7 +32,8 @@ class Controller(nnx.Module):
     def adapt(self, x: States) -> States:
         """What the adapter adds to the states, whether or not the layer runs."""
         size = _size(x)[..., None]
-        return (jax.nn.gelu(x @ self.down[...] / size) * size * ADAPTER_GAIN) @ self.up[...]
+        hidden = jax.nn.gelu(matmul(x, self.down[...]) / size) * size * ADAPTER_GAIN
+        return hidden @ self.up[...]
 
     def skip_logit(self, x: Float[Array, "... width"]) -> Float[Array, "..."]:
         standard = (unit_sized(x) - self.gate_mean[...]) * self.gate_scale[...]

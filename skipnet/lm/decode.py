@@ -51,7 +51,7 @@ class Progress(NamedTuple):
     passes: Int[Array, ""]
 
 
-@jax.jit
+@partial(jax.jit, compiler_options=COMPILER_OPTIONS)
 def first_token(
     flat: Flat[Decoder],
     states: Float[Array, "rows width"],

@@ -58,7 +58,7 @@ def decoding_footprint(
     rules = Rules(thresholds, ends, integer, real, real, real, integer, counts, everywhere(bool))
     states, skipped = everywhere(jnp.float32, rows, a.width), everywhere(bool, rows, a.layers)
     flat = Flat.of(decoder)
-    progress = jax.eval_shape(first_token, flat, states, skipped, everywhere(bool, rows), rules)
+    progress = first_token.trace(flat, states, skipped, everywhere(bool, rows), rules).out_info
     exported = jax.export.export(decode, platforms=["tpu"])(flat, cache, progress, rules, integer)
     return Footprint(gigabytes_per_device(decoder), gigabytes_per_device(cache), exported)
 

@@ -10,12 +10,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from skipnet.lm.decoder import Decoder, Layer, nothing_below
+from skipnet.transformer import batch_invariance
 from skipnet.transformer.attention import KeysValues, Placement
 from skipnet.transformer.block import States
 from skipnet.transformer.sharding import cache_sharding
 
 # On CPU this pass splits every short sum into two kernels, which costs a tenth of a step.
 COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+COMPILER_OPTIONS |= batch_invariance.COMPILER_OPTIONS
 
 
 class Cache(NamedTuple):
@@ -95,6 +97,7 @@ def _through(
     live: Array,
     voting: ArrayLike,
 ) -> tuple[States, KeysValues, KeysValues, Array, Array]:
+    x = batch_invariance.unfused(x)
     votes = layer.skips(x[:, -1], threshold)
     majority = 2 * (votes & live).sum() > live.sum()
     # A row that has ended needs no layer.

@@ -1,11 +1,13 @@
 """Grouped-query attention over a pass's own tokens and a read-only past."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from skipnet.transformer import batch_invariance
 from skipnet.transformer.architecture import Architecture, Rotary
 from skipnet.transformer.dropout import Dropout, no_dropout
 from skipnet.transformer.positions import Turn, alibi, rotate, turn_at
@@ -99,10 +101,12 @@ def _attend_from(
         sources.append((past, slots, (slots < placement.positions[:, :1])[:, None]))
 
     flat_queries = queries.reshape(rows, kv_heads, -1, width)
+    # Packed rows have one shape, but a prompt's row is padded to the longest of its batch.
+    padded, product = placement.segments is None, partial(_einsum, "bhqd,bhkd->bhqk")
+    score_of = partial(batch_invariance.scores, product) if padded else product
     scores = []
     for source, positions, visible in sources:
-        score = _einsum("bhqd,bhkd->bhqk", flat_queries, source.keys)
-        score = score.reshape(rows, kv_heads, group, chunk, -1)
+        score = score_of(flat_queries, source.keys).reshape(rows, kv_heads, group, chunk, -1)
         if architecture.positions == "alibi":
             bias = alibi(architecture.heads, positions)
             score += bias.reshape(len(bias), kv_heads, group, 1, -1)
@@ -112,7 +116,10 @@ def _attend_from(
     # One softmax over both sources, without copying the past to join them.
     peak = jax.lax.stop_gradient(jnp.stack([s.max(-1, keepdims=True) for s in scores]).max(0))
     weights = [jnp.exp(score - peak) for score in scores]
-    total = sum(weight.sum(-1, keepdims=True) for weight in weights)
+    total = sum(
+        batch_invariance.total(w, source.values.dtype) if padded else w.sum(-1, keepdims=True)
+        for w, (source, _, _) in zip(weights, sources, strict=True)
+    )
     mixed = sum(
         _einsum("bhqk,bhkd->bhqd", drop(weight), source.values)
         for weight, (source, _, _) in zip(weights, sources, strict=True)

@@ -8,14 +8,14 @@ import transformers
 
 from runkit.errors import UserError
 from runkit.stopwatch import Stopwatch
-from skipnet.lm.api import FixedLayers, Learned, NoSkipping, SkipDecode, StaticCut
+from skipnet.lm.api import FixedLayers, LanguageModel, Learned, NoSkipping, SkipDecode, StaticCut
 from skipnet.lm.engine import Engine
 from skipnet.lm.forced import Rows, forced_pass, stacked
 from skipnet.lm.prefill import last_states
 from skipnet.lm.prompts import Prompt, batch_of
 from skipnet.lm.step import step
 from skipnet.transformer.policies import RUN, SKIP, threshold_table
-from tests.skipnet.tiny import random_prompts
+from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny, with_random_controllers
 
 PREFIX = (9, 8, 7)
 LAYERS = 6
@@ -127,6 +127,18 @@ def test_a_row_gets_the_text_that_it_gets_alone(controlled, settings):
         assert not batched.outvoted
         np.testing.assert_array_equal(batched.skipped, alone.skipped)
     assert len({g.skipped[1:2].tobytes() for g in together}) > 1
+
+
+def test_int8_gives_a_row_its_own_text_whatever_the_padding(tmp_path, monkeypatch):
+    # As wide as the smallest real models, since XLA picks its kernels by size.
+    wide = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+    monkeypatch.setitem(SETTINGS, "llama", SETTINGS["llama"] | wide)
+    save_tiny("llama", tmp_path)
+    model = with_random_controllers(LanguageModel.load(tmp_path, "int8"))
+    prompts, settings = random_prompts([8] * 7 + [13]), {"max_new_tokens": 100, "ignore_end": True}
+    together = model.generate_many(prompts, **settings)
+    for prompt, batched in zip(prompts[:-1], together, strict=False):
+        assert batched.token_ids == model.generate(prompt, **settings).token_ids
 
 
 def test_each_beam_follows_its_own_decisions(controlled):
