@@ -135,7 +135,9 @@ def test_int8_gives_a_row_its_own_text_whatever_the_padding(tmp_path, monkeypatc
     monkeypatch.setitem(SETTINGS, "llama", SETTINGS["llama"] | wide)
     save_tiny("llama", tmp_path)
     model = with_random_controllers(LanguageModel.load(tmp_path, "int8"))
-    prompts, settings = random_prompts([8] * 7 + [13]), {"max_new_tokens": 100, "ignore_end": True}
+    # Hot sampling turns the least change of the logits into another token.
+    settings = {"max_new_tokens": 100, "ignore_end": True, "temperature": 5, "seed": 0}
+    prompts = random_prompts([8] * 7 + [29])
     together = model.generate_many(prompts, **settings)
     for prompt, batched in zip(prompts[:-1], together, strict=False):
         assert batched.token_ids == model.generate(prompt, **settings).token_ids
