@@ -12,16 +12,18 @@ import numpy as np
 from runkit.console import progress_bar
 from runkit.errors import UserError
 from runkit.settings import parse
-from skipnet.hub import model_folder, read_json
+from skipnet.hub import read_json
 from skipnet.lm import calibration
 from skipnet.lm.decoder import Decoder, Layer
 from skipnet.lm.engine import Engine
 from skipnet.lm.prompts import Prompt, Text, batch_of, batches, check_fits, encode_prompt
 from skipnet.lm.results import Classification, Generation
+from skipnet.lm.sampling import streams_of
 from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.writing import Writing
 from skipnet.settings import Precision
 from skipnet.transformer import checkpoint
+from skipnet.transformer.config_file import ConfigFile
 from skipnet.transformer.policies import FixedLayers, NoSkipping, Policy, layers_in
 from skipnet.transformer.precision import linear_in
 from skipnet.transformer.sharding import model_mesh
@@ -51,7 +53,7 @@ class LanguageModel:
         make_linear: checkpoint.MakeLinear | None = None,
     ) -> "LanguageModel":
         """A hub name or a folder, sharded over `devices` (all of them by default)."""
-        folder, mesh = model_folder(name), model_mesh(devices)
+        folder, mesh = checkpoint.checked_folder(name), model_mesh(devices)
         ends, blocks = checkpoint.load(folder, make_linear or partial(linear_in, precision), mesh)
         decoder = Decoder(ends, [Layer(block) for block in blocks])
         return cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
@@ -93,6 +95,7 @@ class LanguageModel:
     ) -> list[Generation]:
         """In the order given, though prompts of similar length are batched together."""
         encoded, chosen = self._checked(prompts, raw, settings)
+        streams = streams_of(encoded)
         results: dict[int, Generation] = {}
         with progress_bar(desc="generating", total=len(encoded)) as bar:
             for indices, batch in batches(encoded, chosen.batch_size):
@@ -101,7 +104,7 @@ class LanguageModel:
                     self.policy,
                     chosen,
                     self.end_tokens,
-                    indices,
+                    [streams[index] for index in indices],
                     TOKENS_PER_WAIT,
                     self.verifier,
                 )
@@ -115,7 +118,7 @@ class LanguageModel:
         encoded, chosen = self._checked([prompt], raw, settings)
         batch = batch_of(encoded)
         updates = self.engine.generate(
-            batch, self.policy, chosen, self.end_tokens, [0], 1, self.verifier
+            batch, self.policy, chosen, self.end_tokens, streams_of(encoded), 1, self.verifier
         )
         return Writing(self.tokenizer, self.end_tokens, batch, updates)
 
@@ -130,10 +133,7 @@ class LanguageModel:
         """The likeliest of `labels` to come next. No answer depends on the other prompts."""
         encoded, _ = self._checked(prompts, raw, {"max_new_tokens": 1, "batch_size": batch_size})
         first_tokens = self.label_tokens(labels)
-        # One token leaves nothing to draft.
-        engine, policy = (
-            (self.verifier, NoSkipping()) if self.verifier else (self.engine, self.policy)
-        )
+        engine, policy = self._deciding
         queued = [
             (indices, engine.label_logits(batch, policy, first_tokens))
             for indices, batch in batches(encoded, batch_size)
@@ -159,9 +159,13 @@ class LanguageModel:
         return tokens
 
     def perplexity(self, text: str, context: int = 1024) -> float:
-        """Over windows of `context` tokens, or of the model's own window if that is shorter."""
-        tokens, context = self._tokens_of(text), min(context, self.engine.architecture.window)
-        return calibration.perplexity(self.engine, tokens, context, self.policy)
+        """Over windows of `context` tokens, or of the model's own window if that is shorter.
+
+        Each token skips the layers that it would skip if the model had written the window.
+        """
+        engine, policy = self._deciding
+        tokens, context = self._tokens_of(text), min(context, engine.architecture.window)
+        return calibration.perplexity(engine, tokens, context, policy)
 
     def least_useful_layers(self, text: str, share: float) -> FixedLayers:
         """A policy that needs no training, chosen on the first 512 tokens of `text`."""
@@ -172,6 +176,11 @@ class LanguageModel:
         harm = calibration.harm_on_text(self.engine, tokens)
         layers = calibration.least_useful_layers(harm, architecture.layers, count)
         return FixedLayers(tuple(sorted(layers)))
+
+    @property
+    def _deciding(self) -> tuple[Engine, Policy]:
+        """Whose predictions count: in lossless mode, the verifier's."""
+        return (self.verifier, NoSkipping()) if self.verifier else (self.engine, self.policy)
 
     def _tokens_of(self, text: str) -> list[int]:
         if len(tokens := self.tokenizer.encode(text, framed=True)) < 2:
@@ -188,6 +197,8 @@ class LanguageModel:
             raise UserError("lossless mode is greedy; drop the beams and the temperature")
         if chosen.top_p < 1 and chosen.temperature == 0:
             raise UserError("top_p applies only to sampling; give a temperature too")
+        if chosen.length_penalty != DecodeSettings.length_penalty and chosen.beams == 1:
+            raise UserError("length_penalty applies only to beam search; give beams too")
         if isinstance(prompts, str):
             raise UserError("prompts is one string; give a list of prompts")
         encoded = []
@@ -203,6 +214,8 @@ class LanguageModel:
 
 
 def end_tokens_of(folder: Path) -> tuple[int, ...]:
-    files = (read_json(folder / f"{name}.json") for name in ("generation_config", "config"))
-    found = next((f["eos_token_id"] for f in files if f.get("eos_token_id") is not None), ())
-    return tuple(np.ravel(found).astype(int).tolist())
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        found = ConfigFile(read_json(path), path).get("eos_token_id", int | list[int], None)
+        if found is not None:
+            return tuple(np.ravel(found).tolist())
+    return ()
