@@ -39,7 +39,7 @@ if __name__ == "__main__":
     rates = []
     for number, prompt in enumerate(scorer.prompts):
         own = Wording.of(everything.texts[rest[everything.prompts[rest] == prompt]], tokenizer)
-        screen = Screen.fit(own, np.zeros(len(own.words), int), tokenizer.vocabulary)
+        screen = Screen.fit(own, [np.arange(len(own.words))], tokenizer.vocabulary)
         flagged = screen.reasons(wording, np.zeros_like(prompts)) != ""
         rates.append([flagged[prompts == number].mean(), flagged[prompts != number].mean()])
     real, others = np.transpose(rates)

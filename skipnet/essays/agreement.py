@@ -1,8 +1,12 @@
 """Measures of agreement between two sets of scores. One that is undefined is None."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from runkit.rundir import Record
+
+FEWEST_FOR_QWK = 5
 
 
 def qwk(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -15,6 +19,19 @@ def qwk(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     observed = np.square(first - second).mean(-1)
     by_chance = first.var(-1) + second.var(-1) + np.square(first.mean(-1) - second.mean(-1))
     return 1 - observed / np.maximum(by_chance, 1e-12)
+
+
+def pools(rubrics: Sequence[int | None], sizes: Sequence[int]) -> list[tuple[list[int], float]]:
+    """The terms of a mean over prompts: the prompts in each, and its weight.
+
+    One essay's QWK is 0 or 1 however good the scorer, so prompts with only a few are pooled by
+    rubric, and a pool that is still small counts for less.
+    """
+    terms: dict[tuple, list[int]] = {}
+    for index, (rubric, size) in enumerate(zip(rubrics, sizes, strict=True)):
+        pooled = size < FEWEST_FOR_QWK and rubric is not None
+        terms.setdefault((pooled, rubric if pooled else index), []).append(index)
+    return [(term, min(1, sum(sizes[i] for i in term) / FEWEST_FOR_QWK)) for term in terms.values()]
 
 
 def pearson(first: np.ndarray, second: np.ndarray) -> float | None:

@@ -6,12 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
+from runkit.files import local_path
+from runkit.outputs import output_path
 from runkit.rundir import Record
+from skipnet.essays.data.grades import as_written
 from skipnet.essays.data.reading import Essays, read_essays
-from skipnet.essays.data.writing import write_csv
+from skipnet.essays.data.writing import is_scored_table, write_csv
 from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import EssayColumns, ScoredColumns
 from skipnet.tables import column_key
+
+RUN_FILES = ("report.html", "report.json")
 
 
 def score_file(
@@ -22,9 +27,11 @@ def score_file(
     prompt: str | None = None,
 ) -> Record:
     """Writes the file's rows and columns, and then the scores. `prompt` is for all its essays."""
-    data, out, columns = Path(data).expanduser(), Path(out).expanduser(), columns or EssayColumns()
-    if out.suffix.lower() != ".csv" or out.resolve() == data.resolve():
-        raise UserError(f"{out}: give an --out that ends in .csv and is not the file to be scored")
+    data, out = (local_path(path).expanduser() for path in (data, out))
+    if out.suffix.lower() != ".csv":
+        raise UserError(f"{out}: give an --out that ends in .csv")
+    output_path(out, "a table that score wrote", is_scored_table, inputs=[data])
+    columns = columns or EssayColumns()
     table, essays, _ = read_essays(data, columns, scorer.columns)
     kinds = ["score", *(f"{name}_score" for name in scorer.columns.score_column[1:])]
     added = [*(f"predicted_{k}" for k in kinds), "review_reason"]
@@ -34,7 +41,10 @@ def score_file(
     scores = scorer.score_essays(_placed(scorer, essays, prompt), columns.score_range)
 
     def cells(provisional: np.ndarray, reason: str) -> list[str]:
-        given = ["" if np.isnan(x) or reason == "empty" else f"{x:.10g}" for x in provisional]
+        given = [
+            "" if np.isnan(x) or reason == "empty" else _cell(as_written(x, grades))
+            for x, grades in zip(provisional, scorer.grades, strict=True)
+        ]
         return [*([""] * len(given) if reason else given), reason, *given]
 
     found = map(cells, scores.provisional, scores.reasons.tolist())
@@ -62,10 +72,13 @@ def evaluate(
     from skipnet.essays.report.page import write_report
     from skipnet.pages import page_path
 
-    data, page = Path(data).expanduser(), page_path(out) if out else None
-    if page and page.with_suffix(".json").resolve() == data.resolve():
-        raise UserError(f"{page}: its JSON would replace {data}; choose another --out")
-    _, essays, columns = read_essays(data, columns or ScoredColumns(), scorer.columns)
+    data, columns = local_path(data).expanduser(), columns or ScoredColumns()
+    page = None
+    if out:
+        page = page_path(local_path(out).expanduser(), inputs=[data], run_files=RUN_FILES)
+    if columns.grades and tuple(columns.grades) not in scorer.grades:
+        raise UserError("the run was trained on other grades; leave out --grades")
+    _, essays, columns = read_essays(data, columns, scorer.columns, scorer.grades)
     trained = [column_key(name) for name in scorer.columns.score_column]
     for place, name in enumerate(map(column_key, columns.score_column)):
         if place >= len(trained) or (name in trained and name != trained[place]):
@@ -83,6 +96,10 @@ def evaluate(
     report = measure(scorer, _placed(scorer, essays.take(kept), prompt), columns, left_out)
     report["seen_in_training"] = int(seen[kept].sum())
     return write_report(report, page) if page else report
+
+
+def _cell(score: float | str) -> str:
+    return score if isinstance(score, str) else f"{score:.10g}"
 
 
 def _placed(scorer: Scorer, essays: Essays, prompt: str | None) -> Essays:

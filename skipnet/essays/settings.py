@@ -29,6 +29,9 @@ class ScoredColumns(EssayColumns):
     """Two people's own scores for each score column, to report their agreement."""
     group_column: Names = ()
     """Report differences between the subgroups that these columns name."""
+    grades: Names | None = None
+    """Scores that are not numbers, from the lowest to the highest. Letter grades, CEFR levels
+    and a few other usual ones need no list."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,9 @@ class TrainSettings(ScoredColumns):
     """Split by the ids in --folds, and not at random."""
     id_column: str | None = None
     """What the folds' ids refer to."""
+    source_column: Names | None = None
+    """Columns with the text of the prompt or of its reading passage, so that pasting it into an
+    essay gains nothing. By default, those with the usual names."""
 
     method: Literal["default", "paper"] = "default"
     """The paper's cuts an essay at one window, and rounds a dense head's output on [CLS]."""

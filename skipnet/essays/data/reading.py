@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ from jaxtyping import Float, UInt64
 from runkit.console import say
 from runkit.errors import UserError
 from runkit.files import within_limit
+from skipnet.essays.data.grades import Grades, grades_in, read_scores
 from skipnet.essays.settings import EssayColumns, ScoredColumns
 from skipnet.tables import Table, column_key, load_table, plain_label
 
@@ -24,10 +24,12 @@ ONLY_PROMPT = "all"
 
 _TEXT = ("essay", "text", "full_text", "essay_text", "response", "answer")
 _SCORE = ("score", "domain1_score", "human_score", "holistic_score", "final_score", "mark", "label")
+_OTHER_SCORE = ("holistic_essay_score", "overall", "letter_grade", "grade")
+"""Tried in this order, if the table has none of the above."""
+_SOURCE = ["prompt", "question", "prompt_text", "assignment", "passage", "source_text"]
+_SOURCE += [f"source_text_{number}" for number in range(1, 5)]
 _PROMPT = ("essay_set", "prompt_id", "prompt_name", "prompt", "question", "topic", "task")
 _RATERS = (("rater1_domain1", "rater2_domain1"), ("rater1", "rater2"), ("rater_1", "rater_2"))
-_NO_SCORE = {"", "na", "n/a", "nan", "null", "-"}
-_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d\d?)?|\.\d+)([eE][+-]?\d\d?)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Essays:
     scores: Float[np.ndarray, "essays columns"]
     raters: Float[np.ndarray, "essays columns 2"]
     groups: dict[str, np.ndarray] = field(default_factory=dict)
+    grades: Sequence[Grades] = ()
+    """For each score column."""
 
     @classmethod
     def of(cls, texts: Sequence[str], prompts: Sequence[object], wheres: Sequence[str]) -> "Essays":
@@ -58,8 +62,11 @@ class Essays:
         return len(self.texts)
 
     def take(self, rows: np.ndarray) -> "Essays":
-        arrays = {name: x[rows] for name, x in vars(self).items() if name != "groups"}
-        return Essays(**arrays, groups={name: x[rows] for name, x in self.groups.items()})
+        arrays = {name: x[rows] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return replace(self, **arrays, groups={name: x[rows] for name, x in self.groups.items()})
+
+    def grades_of(self, column: int) -> Grades:
+        return self.grades[column] if self.grades else ()
 
     def under(self, prompt: str) -> "Essays":
         return replace(self, prompts=np.full(len(self), plain_label(prompt), object))
@@ -82,9 +89,12 @@ class Essays:
 
 
 def read_essays(
-    path: Path, columns: EssayColumns, known: ScoredColumns | None = None
+    path: Path,
+    columns: EssayColumns,
+    known: ScoredColumns | None = None,
+    grades: Sequence[Grades] = (),
 ) -> tuple[Table, Essays, ScoredColumns]:
-    """Also returns the columns that were used. `known` holds those of an earlier file.
+    """Also returns the columns that were used. `known` and `grades` are an earlier file's.
 
     Scores are read only if `columns` is a `ScoredColumns`.
     """
@@ -93,7 +103,8 @@ def read_essays(
     texts = [columns.text_column] if columns.text_column else [known.text_column, *_TEXT]
     needs = [[name for name in texts if name]]
     if scored:
-        needs += [[name] for name in scored.score_column] or [[*known.score_column[:1], *_SCORE]]
+        usual = [*known.score_column[:1], *_SCORE, *_OTHER_SCORE]
+        needs += [[name] for name in scored.score_column] or [usual]
     table = load_table(path, needs, read=_decoded)
     if not table.rows:
         raise UserError(f"{path}: has no rows under its header")
@@ -111,14 +122,17 @@ def read_essays(
         return table, essays, used
 
     first, *others = known.score_column or [None]
-    names = scored.score_column or (_usual(table, first, _SCORE, "--score-column"), *others)
-    scores = np.stack([_numbers(table, name) for name in names], axis=1)  # type: ignore[arg-type]
-    raters = np.full((*scores.shape, 2), np.nan)
+    names = scored.score_column or (_usual_score(table, first, scored.grades), *others)
     rater_names = scored.rater_column or _usual_raters(table, names[0], known.rater_column)
     if len(rater_names) % 2 or len(rater_names) > 2 * len(names):
         raise UserError("give two --rater-column names for each --score-column, in their order")
+    found = list(grades)
+    for index, name in list(enumerate(names))[len(found) :]:
+        found.append(grades_in(table, [name, *rater_names[2 * index :][:2]], scored.grades))  # type: ignore[list-item]
+    scores = np.stack([read_scores(table, *pair) for pair in zip(names, found, strict=False)], 1)  # type: ignore[arg-type]
+    raters = np.full((*scores.shape, 2), np.nan)
     for index, name in enumerate(rater_names):
-        raters[:, index // 2, index % 2] = _numbers(table, name)
+        raters[:, index // 2, index % 2] = read_scores(table, name, found[index // 2])
     groups = {
         name: np.array([plain_label(cell) or "(blank)" for cell in table.column(name)], object)
         for name in scored.group_column or filter(table.has, known.group_column)
@@ -127,7 +141,13 @@ def read_essays(
         if len(set(values)) > MAX_GROUPS:
             raise UserError(f"{name} has over {MAX_GROUPS} subgroups; name another --group-column")
     used = replace(used, score_column=names, rater_column=rater_names, group_column=tuple(groups))  # type: ignore[arg-type]
-    return table, replace(essays, scores=scores, raters=raters, groups=groups), used
+    return table, replace(essays, scores=scores, raters=raters, groups=groups, grades=found), used
+
+
+def source_texts(table: Table, columns: Sequence[str] | None) -> list[str]:
+    """The different texts that writers were given: prompts and reading passages."""
+    names = filter(table.has, _SOURCE) if columns is None else columns
+    return sorted({cell for name in names for cell in table.column(name)})
 
 
 def _decoded(path: Path) -> str:
@@ -147,20 +167,20 @@ def _usual(table: Table, known: str | None, names: Sequence[str], flag: str) -> 
     return found[0]
 
 
+def _usual_score(table: Table, known: str | None, grades: Sequence[str] | None) -> str:
+    if any(name and table.has(name) for name in (known, *_SCORE)):
+        return _usual(table, known, _SCORE, "--score-column")
+    name = next(filter(table.has, _OTHER_SCORE))
+    if name == "grade" and not grades_in(table, [name], grades):
+        raise UserError(
+            f"{table.path}: grade may be the score or the school year; name the score's column "
+            "with --score-column"
+        )
+    return name
+
+
 def _usual_raters(table: Table, score: str | None, known: tuple[str, ...]) -> tuple[str, ...]:
     """The usual names belong to the overall score, and not to a trait."""
-    overall = column_key(score or "") in map(column_key, _SCORE)
+    overall = column_key(score or "") in map(column_key, _SCORE + _OTHER_SCORE)
     choices = [known, *(_RATERS if overall else ())]
     return next((names for names in choices if names and all(map(table.has, names))), ())
-
-
-def _numbers(table: Table, column: str) -> np.ndarray:
-    values = np.full(len(table.rows), np.nan)
-    for row, cell in enumerate(table.column(column)):
-        if _NUMBER.fullmatch(cell):
-            values[row] = float(cell.replace(",", "."))
-        elif cell.casefold() not in _NO_SCORE:
-            raise UserError(
-                f"{table.wheres[row]}: {column} is {cell[:40]!r}; give a number, or leave it empty"
-            )
-    return values

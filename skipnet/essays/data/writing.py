@@ -6,9 +6,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from runkit.files import replacing
+from runkit.outputs import head_of
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=@+\-\uff1d\uff20\uff0b\uff0d]")
 _SIGNED_NUMBER = re.compile(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?")
+_SCORED_HEADER = re.compile(
+    rb'\xef\xbb\xbf("[^"]*")+(,("[^"]*")+)*?,"predicted_score"(,"predicted_[^"]*")*,"review_reason"'
+    rb'(,"provisional_[^"]*")+\r\n'
+)
+
+
+def is_scored_table(path: Path) -> bool:
+    """As `score` wrote it. One that a spreadsheet has saved since may hold a reviewer's work."""
+    return bool(_SCORED_HEADER.match(head_of(path, 1 << 20)))
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:

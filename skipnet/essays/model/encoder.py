@@ -1,10 +1,10 @@
 """DistilBERT over packed rows, along any choice of its layers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -90,23 +90,36 @@ def encode(
     encoder: Encoder, packed: Packed, routes: Sequence[Route], pooling: Pooling, mesh: Mesh
 ) -> Float[np.ndarray, "routes essays width"]:
     """Each essay's vector: the mean of its windows', weighted by their lengths."""
-    tokens = TOKENS_PER_DEVICE.get(jax.default_backend(), ACCELERATOR_TOKENS)
-    size = mesh.size * max(1, tokens // packed.rows.tokens.shape[1])
-    flat, split = Flat.of(encoder), NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
-
-    def queued(start: int) -> Array:
-        rows = packed.take(np.arange(start, start + size) % packed.size).rows
-        return window_vectors(flat, jax.device_put(rows, split), tuple(routes), pooling)
-
-    width = encoder.ends.architecture.width
+    flat, width = Flat.of(encoder), encoder.ends.architecture.width
     vectors = np.zeros((packed.essays.max() + 1, len(routes), width), np.float32)
-    starts = range(0, packed.size, size)
+    batches = in_batches(
+        lambda rows: window_vectors(flat, rows, tuple(routes), pooling), (packed.rows,), mesh
+    )
+    for rows, found in batches:
+        used = np.nonzero(shares := packed.shares[rows])
+        np.add.at(vectors, packed.essays[rows][used], found[used] * shares[used][:, None, None])
+    return vectors.swapaxes(0, 1)
+
+
+def in_batches(run: Callable, inputs: tuple, mesh: Mesh) -> Iterator[tuple[slice, Any]]:
+    """Calls `run` on batches of one shape, cut from `inputs`, which start with packed `Rows`.
+    Yields which rows a batch held, and their results on the host."""
+    count, window = inputs[0].tokens.shape
+    tokens = TOKENS_PER_DEVICE.get(jax.default_backend(), ACCELERATOR_TOKENS)
+    size = mesh.size * max(1, tokens // window)
+    split = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
+
+    def queued(start: int) -> Any:
+        rows = np.arange(start, start + size) % count
+        return run(*jax.device_put(jax.tree.map(lambda x: x[rows], inputs), split))
+
+    def fetched(found: Any, rows: int) -> Any:
+        return jax.tree.map(lambda x: np.asarray(x)[:rows], found)
+
+    starts = range(0, count, size)
     batches = zip(starts, prefetch(queued, starts, ahead=2), strict=True)
     for start, found in progress_bar(batches, desc="reading essays", total=len(starts)):
-        essays, shares = packed.essays[start : start + size], packed.shares[start : start + size]
-        used = np.nonzero(shares)
-        np.add.at(vectors, essays[used], np.asarray(found)[used] * shares[used][:, None, None])
-    return vectors.swapaxes(0, 1)
+        yield slice(start, start + size), fetched(found, count - start)
 
 
 @partial(jax.jit, static_argnums=(2, 3))

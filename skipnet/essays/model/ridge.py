@@ -12,7 +12,8 @@ from scipy.sparse.linalg import lsqr
 
 from skipnet.essays.agreement import pearson
 from skipnet.essays.data.reading import Essays
-from skipnet.essays.data.scales import Scale
+from skipnet.essays.data.scales import RARE_BELOW, Scale, rows_to_learn_from, rubric_rows
+from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed
 from skipnet.essays.model.wording import Wording
 
 # Penalties are relative to a vector, or a bag of tokens, of length 1.
@@ -22,15 +23,30 @@ OWN_PENALTIES = (1.5, 4, 12, 40)
 BAG_SHARES = (0.2, 0.35, 0.5, 0.65)
 PRIOR_ESSAYS = 10
 """The weight of what is assumed, beside what a validation part or a new cohort shows."""
+RUBRIC_ESSAYS = 50
+"""The weight of a rubric's head, beside a prompt's own."""
+ENOUGH_TO_IMITATE = 200
 
 
 class Examples(NamedTuple):
     essays: Essays
     wording: Wording
     vectors: Float[np.ndarray, "essays width"]
+    penalties: Float[np.ndarray, " essays"]
+    """For padding and stray marks, in standard deviations of the score."""
+    padded: Float[np.ndarray, " essays"]
+    """The share of the words that `wording` and `vectors` leave out."""
+    stray: Float[np.ndarray, " essays"]
+    """The share of the tokens that are stray marks."""
+
+    @classmethod
+    def as_written(cls, essays: Essays, wording: Wording, vectors: np.ndarray) -> "Examples":
+        return cls(essays, wording, vectors, *np.zeros((3, len(essays))))
 
     def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.essays.take(rows), self.wording.take(rows), self.vectors[rows])
+        return Examples(
+            self.essays.take(rows), self.wording.take(rows), *(x[rows] for x in self[2:])
+        )
 
     @property
     def features(self) -> Float[np.ndarray, "essays features"]:
@@ -49,54 +65,97 @@ class RidgeHead:
     """What the prompts have in common, for one that was not seen."""
     typical: Float[np.ndarray, "columns 4"]
     """The mean and spread of `shared`'s output, and of a score as a share of its range."""
+    spreads: Float[np.ndarray, " scales"] | None = None
+    """What a penalty of 1 costs. A scorer of format 1 has no penalties."""
 
     def estimate(self, examples: Examples, index: int, scale: Scale) -> np.ndarray:
         by_tokens = _bags(examples.wording, self.rarity) @ self.token_weights[index]
-        return examples.features @ self.weights[index] + by_tokens + self.biases[index]
+        lost = 0 if self.spreads is None else self.spreads[index] * examples.penalties
+        return examples.features @ self.weights[index] + by_tokens + self.biases[index] - lost
 
     def estimate_unseen(self, examples: Examples, scale: Scale) -> np.ndarray:
         """Ranks the essays, and assumes that together they fill their range as others did."""
-        merit = examples.features @ self.shared[scale.column]
+        merit = examples.features @ self.shared[scale.column] - examples.penalties
         mean, spread, share_mean, share_spread = self.typical[scale.column]
         mean, spread = _moments(merit, mean, spread)
         return scale.score_at(share_mean + share_spread * (merit - mean) / spread)
 
 
 def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) -> RidgeHead:
+    """Prompts on one rubric are also fitted as one. A prompt's head moves from that fit to its own
+    as its essays grow in number, and a rare prompt has only the rubric's."""
     pieces = train.wording.pieces
-    rarity = 1 + np.log((1 + pieces.shape[0]) / (1 + pieces.sum(0)))
-    parts = [train.take(scale.scored(train.essays)) for scale in scales]
-    checks = [validation.take(scale.scored(validation.essays)) for scale in scales]
-    gains = _gains(parts)
+    rarity = 1 + np.log((1 + pieces.shape[0]) / (1 + suppressed(pieces.sum(0))))
+    pooled, pooled_checks = (rubric_rows(part.essays, scales) for part in (train, validation))
+    cohorts: dict[Scale | int | None, _Cohort] = {}
+    rare: dict[int | None, list[Scale]] = {}
+    own_shares = []
+    for scale in scales:
+        rows, whole = scale.scored(train.essays), pooled[scale.rubric]
+        alone = len(rows) == len(whole)
+        if alone or len(rows) >= RARE_BELOW:
+            check = validation.take(scale.scored(validation.essays))
+            cohorts[scale] = _Cohort(scale, train.take(rows), check)
+        else:
+            rare.setdefault(scale.rubric, []).append(scale)
+        if not alone and scale.rubric not in cohorts:
+            check = validation.take(pooled_checks[scale.rubric])
+            cohorts[scale.rubric] = _Cohort(scale, train.take(whole), check)
+        own_shares.append(
+            1 if alone else (scale in cohorts) * len(rows) / (len(rows) + RUBRIC_ESSAYS)
+        )
+
+    # Each essay counts once in what all the prompts share.
+    parts = [(key, cohort.train) for key, cohort in cohorts.items() if isinstance(key, Scale)]
+    for rubric, members in rare.items():
+        if len(rows := rubric_rows(train.essays, members)[rubric]) > 1:
+            parts.append((members[0], train.take(rows)))
+    gains = _gains([part for _, part in parts])
     shared, typical = zip(
         *(
-            _fit_shared(
-                [(s, p) for s, p in zip(scales, parts, strict=True) if s.column == c], gains
-            )
-            for c in range(scales[-1].column + 1)
+            _fit_shared([(scale, part) for scale, part in parts if scale.column == column], gains)
+            for column in range(1 + max(scale.column for scale in scales))
         ),
         strict=True,
     )
-    fits = [
-        _Fit.of(part, scale, gains, shared[scale.column], rarity)
-        for scale, part in zip(scales, parts, strict=True)
-    ]
+    fits = {
+        key: _Fit.of(part, scale, gains, shared[scale.column], rarity)
+        for key, (scale, part, _) in cohorts.items()
+    }
 
     def merit(choice: tuple[int, float]) -> float:
         return sum(
-            pearson(fit.estimate(check, *choice), check.essays.scores[:, fit.scale.column]) or 0
-            for fit, check in zip(fits, checks, strict=True)
+            (pearson(fits[key].estimate(check, *choice), check.essays.scores[:, scale.column]) or 0)
+            * len(check.essays)
+            for key, (scale, _, check) in cohorts.items()
         )
 
     choice = max(itertools.product(range(len(OWN_PENALTIES)), BAG_SHARES), key=merit)
-    rows = [
-        fit.stretched(part, check, *choice)
-        for fit, part, check in zip(fits, parts, checks, strict=True)
-    ]
-    weights, token_weights, biases = (np.array(column) for column in zip(*rows, strict=True))
+    heads = {key: fits[key].stretched(*cohort[1:], *choice) for key, cohort in cohorts.items()}
+
+    def head_of(scale: Scale, share: float) -> list[np.ndarray]:
+        own, rubric = heads.get(scale), heads.get(scale.rubric)
+        pairs = zip(own or rubric, rubric or own, strict=True)  # type: ignore[arg-type]
+        return [share * mine + (1 - share) * common for mine, common in pairs]
+
+    rows = map(head_of, scales, own_shares)
+    weights, by_token, biases, spreads = map(np.array, zip(*rows, strict=True))
     return RidgeHead(
-        weights, token_weights.astype(np.float32), biases, rarity, *map(np.array, (shared, typical))
+        weights,
+        by_token.astype(np.float32),
+        biases,
+        rarity,
+        *map(np.array, (shared, typical)),
+        spreads,
     )
+
+
+class _Cohort(NamedTuple):
+    """Essays that one regression is fitted to: a prompt's, or a rubric's."""
+
+    scale: Scale
+    train: Examples
+    validation: Examples
 
 
 def imitation(
@@ -104,18 +163,23 @@ def imitation(
 ) -> RidgeHead:
     """The head for other vectors of the same essays. `head`'s estimates have none of the raters'
     noise, so they teach it better than the scores would."""
-    members = [scale.scored(full.essays) for scale in scales]
-    gains = _gains([fast.take(rows) for rows in members])
+    lessons: dict[tuple[int, ...], list[int]] = {}
+    for index, rows in enumerate(rows_to_learn_from(full.essays, scales, ENOUGH_TO_IMITATE)):
+        lessons.setdefault(tuple(rows), []).append(index)
+    gains = _gains([fast.take(np.array(rows)) for rows in lessons])
     theirs, ours = full.features, fast.features
 
     def imitated(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Weights, and then the constant that they need."""
-        targets = theirs[rows] @ weights
-        found = gains * _ridge(_centred(ours[rows]) * gains, _centred(targets), IMITATION_PENALTY)
-        return np.append(found, np.mean(targets - ours[rows] @ found))
+        """For each row of `weights`: new ones, and then the constant that they need."""
+        targets, design = theirs[rows] @ weights.T, _centred(ours[rows]) * gains
+        normal = design.T @ design + IMITATION_PENALTY * np.eye(len(gains))
+        found = gains * np.linalg.solve(normal, design.T @ _centred(targets)).T
+        return np.column_stack([found, np.mean(targets - ours[rows] @ found.T, axis=0)])
 
-    own = np.array(list(map(imitated, head.weights, members)))
-    shared = np.array([imitated(weights, np.arange(len(ours))) for weights in head.shared])
+    own = np.zeros((len(scales), len(gains) + 1))
+    for members, indices in lessons.items():
+        own[indices] = imitated(head.weights[indices], np.array(members))
+    shared = imitated(head.shared, np.arange(len(ours)))
     return replace(
         head,
         weights=own[:, :-1],
@@ -130,11 +194,13 @@ def beyond_surface(
 ) -> Float[np.ndarray, "essays columns"]:
     """Standardised scores, less what length and the like explain: what the network must learn."""
     left = np.full_like(essays.scores, np.nan)
-    for scale in scales:
-        rows = scale.scored(essays)
+    for scale, rows in zip(scales, rows_to_learn_from(essays, scales), strict=True):
         surface = SURFACE_GAIN * _standard(wording.surface[rows])
         scores = _standard(essays.scores[rows, scale.column])
-        left[rows, scale.column] = scores - surface @ _ridge(surface, scores, BAG_PENALTY)
+        own = essays.prompts[rows] == scale.prompt
+        left[rows[own], scale.column] = (scores - surface @ _ridge(surface, scores, BAG_PENALTY))[
+            own
+        ]
     return left
 
 
@@ -154,11 +220,14 @@ class _Fit(NamedTuple):
         cls, part: Examples, scale: Scale, gains: np.ndarray, shared: np.ndarray, rarity: np.ndarray
     ) -> "_Fit":
         centred, scores = _centred(part.features), _standard(part.essays.scores[:, scale.column])
-        left = scores - centred @ shared
+        left = (scores - centred @ shared) * (len(scores) >= FEWEST_WRITERS)
         by_vector = [shared + gains * _ridge(centred * gains, left, p) for p in OWN_PENALTIES]
         measures = part.wording.surface.shape[1]
         surface, constant = (centred * gains)[:, :measures], np.ones((len(scores), 1))
-        design = sparse.hstack([surface, constant, _bags(part.wording, rarity)], format="csr")
+        # A weight on a token that few essays use would give those essays' words away.
+        usable = sparse.diags_array(1.0 * (part.wording.pieces.sum(0) >= FEWEST_WRITERS))
+        bags = _bags(part.wording, rarity) @ usable
+        design = sparse.hstack([surface, constant, bags], format="csr")
         found = _ridge(design, scores, BAG_PENALTY)
         beside = gains * np.pad(found[:measures], (0, len(gains) - measures))
         return cls(scale, by_vector, beside, found[measures + 1 :], rarity)
@@ -169,11 +238,12 @@ class _Fit(NamedTuple):
 
     def estimate(self, examples: Examples, penalty: int, share: float) -> np.ndarray:
         weights, by_token = self.blended(penalty, share)
-        return examples.features @ weights + _bags(examples.wording, self.rarity) @ by_token
+        by_tokens = _bags(examples.wording, self.rarity) @ by_token
+        return examples.features @ weights + by_tokens - examples.penalties
 
     def stretched(
         self, part: Examples, check: Examples, penalty: int, share: float
-    ) -> tuple[np.ndarray, np.ndarray, float]:
+    ) -> tuple[np.ndarray, np.ndarray, float, float]:
         """Regression shrinks towards the mean, and QWK is highest with people's own spread."""
 
         def moments(trained: np.ndarray, checked: np.ndarray) -> tuple[float, float]:
@@ -183,7 +253,7 @@ class _Fit(NamedTuple):
         human = moments(*(x.essays.scores[:, self.scale.column] for x in (part, check)))
         stretch = human[1] / spread
         weights, by_token = self.blended(penalty, share)
-        return stretch * weights, stretch * by_token, human[0] - stretch * mean
+        return stretch * weights, stretch * by_token, human[0] - stretch * mean, stretch
 
 
 def _fit_shared(

@@ -1,21 +1,28 @@
 """Finds the essays that a person should read, because no score for them can be trusted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 
+from skipnet.essays.data.scales import RARE_BELOW
+from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed, widely_used
 from skipnet.essays.model.wording import Wording
 
-MOST_REPEATED = 0.25
+MOST_REPEATED, MOST_COPIED, MOST_PADDED, MOST_STRAY = 0.25, 0.8, 0.4, 0.08
+"""Shares of an essay."""
 LONGEST = 1.5
 """Times the prompt's longest training essay."""
 
 BUCKETS = 2**21
-FLUENT_ESSAY, FLUENT_STRETCH, STRETCH_WORDS = 0.05, -0.1, 100
+FLUENT_ESSAY, FLUENT_STRETCH, STRETCH_WORDS = 0.005, -0.05, 100
 """At 0, neighbouring words are no more familiar than words paired by chance."""
+SMOOTHING = FEWEST_WRITERS - 1
+"""Added to a pair's count, since one that is not stored may have occurred this often."""
+CALIBRATED_BELOW, FOLDS = 100, 5
+_FORMAT_1_FLUENCY = 0.3, 0.05, -0.1
 
 TOPIC_SHARE = 0.2
 OFF_TOPIC_RATE, RIVAL_RATE = 0.01, 0.005
@@ -24,7 +31,7 @@ OFF_TOPIC_RATE, RIVAL_RATE = 0.01, 0.005
 
 @dataclass(frozen=True)
 class Screen:
-    """Counts of words and tokens in the training essays. It holds none of their text."""
+    """Counts of words and tokens in the training essays, without those that only a few use."""
 
     word_counts: np.ndarray
     pair_counts: np.ndarray
@@ -36,56 +43,104 @@ class Screen:
     least_lead: Float[np.ndarray, " prompts"]
     """Of the fit to an essay's own prompt, over its best fit to another."""
     most_words: Float[np.ndarray, " prompts"]
+    fluency: Float[np.ndarray, " 3"] = field(default_factory=lambda: np.array(_FORMAT_1_FLUENCY))
+    """The smoothing, and the least familiarity of an essay and of a stretch."""
 
     @classmethod
-    def fit(cls, wording: Wording, prompts: np.ndarray, vocabulary: Sequence[str]) -> "Screen":
-        """`prompts` are numbered from 0."""
-        word_counts, pair_counts = (
-            np.bincount(np.concatenate(keys) % BUCKETS, minlength=BUCKETS).astype(np.float32)
-            for keys in (list(wording.words), [_pairs(words) for words in wording.words])
-        )
+    def fit(
+        cls, wording: Wording, members: Sequence[np.ndarray], vocabulary: Sequence[str]
+    ) -> "Screen":
+        """`members` holds each prompt's rows."""
         # A WordPiece vocabulary is in order of frequency, so Zipf's law gives the frequencies.
         whole = np.array([len(token) > 1 and token.isalpha() for token in vocabulary])
         usual = whole / (10 + np.cumsum(whole))
         usual /= usual.sum()
-        members = [np.flatnonzero(prompts == prompt) for prompt in range(prompts.max() + 1)]
-        topics = np.array([wording.pieces[rows].sum(0) * whole for rows in members], np.float32)
-        used = _whole_words(wording, usual)
-        rivals = _own_and_rival(_fits(used, topics, usual), prompts)[1]
-        limits = []
-        for rows, counts in zip(members, topics, strict=True):
+        used, limits = _whole_words(wording, usual), []
+        counts = np.array([wording.pieces[rows].sum(0) * whole for rows in members], np.float32)
+        topics = (
+            suppressed(counts) * np.array([len(rows) >= RARE_BELOW for rows in members])[:, None]
+        )
+        fits = _fits(used, topics, usual)
+        for prompt, rows in enumerate(members):
+            if len(rows) < RARE_BELOW:
+                limits.append((-np.inf, -np.inf, LONGEST * wording.lengths.max()))
+                continue
             # Leaving each essay out of the counts makes it as new as those that will be scored.
-            own = _fits(used[rows], np.maximum(counts - 1, 0)[None], usual, counts.sum())[:, 0]
-            lead = np.minimum(own - rivals[rows], 0)
+            others = suppressed(counts[prompt] - 1)[None]
+            own = _fits(used[rows], others, usual, topics[prompt].sum())[:, 0]
+            lead = np.minimum(own - _own_and_rival(fits[rows], np.full(len(rows), prompt))[1], 0)
             # A few essays say little about the tail.
-            least_fit = np.quantile(own, OFF_TOPIC_RATE) - own.std() * 10 / len(rows)
-            least_lead = np.quantile(lead, RIVAL_RATE)
-            limits.append((least_fit, least_lead, LONGEST * wording.lengths[rows].max()))
-        return cls(word_counts, pair_counts, usual, topics, *np.transpose(limits))
+            slack = own.std() * 10 / len(rows)
+            least = np.quantile(own, OFF_TOPIC_RATE) - slack, np.quantile(lead, RIVAL_RATE) - slack
+            limits.append((*least, LONGEST * wording.lengths[rows].max()))
+        fluency = np.array([SMOOTHING, *_least_familiarity(wording.words)])
+        return cls(*_counts(wording.words), usual, topics, *np.transpose(limits), fluency)
 
-    def reasons(self, wording: Wording, prompts: np.ndarray) -> np.ndarray:
-        """Why each essay needs review, or "". A prompt that was not seen is numbered -1."""
+    def reasons(
+        self,
+        wording: Wording,
+        prompts: np.ndarray,
+        *,
+        copied: np.ndarray | float = 0,
+        padded: np.ndarray | float = 0,
+        stray: np.ndarray | float = 0,
+    ) -> np.ndarray:
+        """Why each essay needs review, or "". A prompt that was not seen is numbered -1.
+
+        `copied`, `padded` and `stray` are the shares of each essay that were found to be so.
+        """
         fits = _fits(_whole_words(wording, self.usual), self.topics, self.usual)
         own, rival = _own_and_rival(fits, prompts)
         strays = (own < self.least_fit[prompts]) | (own - rival < self.least_lead[prompts])
-        total = self.word_counts.sum()
+        smoothing, *least = self.fluency
+        familiarity = _familiarity(wording.words, self.word_counts, self.pair_counts, smoothing)
         tests = {
             "empty": wording.lengths == 0,
             "repeated": wording.repeated > MOST_REPEATED,
-            "gibberish": np.array([not self._fluent(words, total) for words in wording.words]),
+            "gibberish": (familiarity <= least).any(1),
             "off prompt": (prompts >= 0) & strays,
             "too long": (prompts >= 0) & (wording.lengths > self.most_words[prompts]),
+            "copied": copied > MOST_COPIED,
+            "stray punctuation": stray > MOST_STRAY,
+            "padded": padded > MOST_PADDED,
         }
-        return np.select(list(tests.values()), list(tests), "")
+        return np.select(np.broadcast_arrays(*tests.values()), list(tests), "")
 
-    def _fluent(self, words: np.ndarray, total: float) -> bool:
-        counts = self.word_counts[words % BUCKETS]
+
+def _counts(essays: np.ndarray) -> list[np.ndarray]:
+    """Of words and of pairs, in buckets."""
+    counts = []
+    for keys in (list(essays), [_pairs(words) for words in essays]):
+        found = np.concatenate(keys)
+        found = found[np.isin(found, widely_used(keys))]
+        counts.append(np.bincount(found % BUCKETS, minlength=BUCKETS).astype(np.float32))
+    return counts
+
+
+def _familiarity(
+    essays: np.ndarray, word_counts: np.ndarray, pair_counts: np.ndarray, smoothing: float
+) -> Float[np.ndarray, "essays 2"]:
+    """The mean over each essay's pairs of words, and over its worst stretch."""
+    total, found = max(word_counts.sum(), 1), []
+    for words in essays:
+        counts = word_counts[words % BUCKETS]
         by_chance = counts[:-1] * counts[1:] / total
-        familiarity = np.log((self.pair_counts[_pairs(words) % BUCKETS] + 0.3) / (by_chance + 0.3))
-        sums = np.cumsum(familiarity)
+        sums = np.log((pair_counts[_pairs(words) % BUCKETS] + smoothing) / (by_chance + smoothing))
+        sums = sums.cumsum()
         stretches = (sums[STRETCH_WORDS:] - sums[:-STRETCH_WORDS]) / STRETCH_WORDS
-        worst = stretches.min(initial=0)
-        return len(sums) > 0 and sums[-1] / len(sums) > FLUENT_ESSAY and worst > FLUENT_STRETCH
+        found.append((sums[-1] / len(sums) if len(sums) else 0, stretches.min(initial=0)))
+    return np.array(found)
+
+
+def _least_familiarity(essays: np.ndarray) -> np.ndarray:
+    """Few essays make few pairs familiar, so there the limits give way to held-out essays."""
+    least = np.array([FLUENT_ESSAY, FLUENT_STRETCH])
+    if len(essays) < CALIBRATED_BELOW:
+        folds = np.arange(len(essays)) % FOLDS
+        for fold in np.unique(folds):
+            found = _familiarity(essays[folds == fold], *_counts(essays[folds != fold]), SMOOTHING)  # type: ignore[call-arg]
+            least = np.minimum(least, found.min(0) - 0.01)
+    return least
 
 
 def _pairs(words: np.ndarray) -> np.ndarray:

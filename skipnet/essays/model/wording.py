@@ -1,5 +1,6 @@
 """What can be read off an essay without the network."""
 
+import itertools
 import re
 import zlib
 from collections.abc import Sequence
@@ -14,12 +15,14 @@ from skipnet.transformer.tokenizer import Tokenizer
 REPEAT_WORDS = 8
 """A run of this many words that has been written already is a repeat."""
 _WORD = re.compile(r"[^\W_]+(?:['\u2019][^\W_]+)?")
+_SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)]*\s+|\n\s*\n\s*")
 
 
 @dataclass(frozen=True)
 class Wording:
     """Of the essays without their repeats, so that repeating gains nothing."""
 
+    texts: np.ndarray
     tokens: np.ndarray
     """An array of ids for each essay, from [CLS] to [SEP]."""
     words: np.ndarray
@@ -36,7 +39,7 @@ class Wording:
         for written in texts:
             text, words, share = without_repeats(written)
             kept.append(text)
-            hashes.append(np.fromiter((zlib.crc32(w.encode()) for w in words), np.uint32))
+            hashes.append(hashes_of(words))
             repeated.append(share)
             surface.append(_surface(text, words))
         tokens = tokenizer.encode_many(kept)
@@ -46,7 +49,7 @@ class Wording:
             (np.ones(starts[-1], np.float32), np.concatenate(used), starts),
             shape=(len(kept), len(tokenizer.vocabulary)),
         )
-        ragged = (np.fromiter(arrays, object, len(kept)) for arrays in (tokens, hashes))
+        ragged = (np.fromiter(arrays, object, len(kept)) for arrays in (kept, tokens, hashes))
         return cls(*ragged, np.array(repeated), np.array(surface), pieces)  # type: ignore[call-arg]
 
     @property
@@ -56,10 +59,45 @@ class Wording:
     def take(self, rows: np.ndarray) -> "Wording":
         return Wording(**{name: x[rows] for name, x in vars(self).items()})
 
+    def replaced(self, rows: np.ndarray, texts: Sequence[str], tokenizer: Tokenizer) -> "Wording":
+        """With other texts in those rows."""
+        if not len(rows):
+            return self
+        new, order = vars(Wording.of(texts, tokenizer)), np.arange(len(self.texts))
+        order[rows] = len(order) + np.arange(len(rows))
+        joined = {
+            name: (sparse.vstack if sparse.issparse(x) else np.concatenate)([x, new[name]])
+            for name, x in vars(self).items()
+        }
+        return Wording(**joined).take(order)
+
+
+def words_of(text: str) -> list[str]:
+    return [word.casefold().replace("\u2019", "'") for word in _WORD.findall(text)]
+
+
+def hashes_of(words: Sequence[str]) -> np.ndarray:
+    return np.fromiter((zlib.crc32(word.encode()) for word in words), np.uint32)
+
+
+def sentences_of(text: str) -> list[str]:
+    """At least one. They join to the text."""
+    ends = (match.end() for match in _SENTENCE_END.finditer(text) if match.end() < len(text))
+    return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
+
+
+def without_words(text: str, removed: np.ndarray) -> str:
+    """Each word takes the punctuation after it along."""
+    if not removed.any():
+        return text
+    edges = [0, *(match.start() for match in _WORD.finditer(text)), len(text)]
+    del edges[1]
+    return "".join(text[edges[i] : edges[i + 1]] for i in np.flatnonzero(~removed))
+
 
 def without_repeats(text: str) -> tuple[str, list[str], float]:
     """The text, its words, and the share of the words that was removed."""
-    words = [word.casefold().replace("\u2019", "'") for word in _WORD.findall(text)]
+    words = words_of(text)
     size = max(1, min(REPEAT_WORDS, len(words) // 2))
     runs = list(zip(*(words[start:] for start in range(size)), strict=False))
     if len(set(runs)) == len(runs):
@@ -69,12 +107,8 @@ def without_repeats(text: str) -> tuple[str, list[str], float]:
     for start, run in enumerate(runs):
         if first.setdefault(run, start) < start:
             repeats[start : start + size] = True
-    # Each word takes the punctuation after it along.
-    edges = [0, *(match.start() for match in _WORD.finditer(text)), len(text)]
-    del edges[1]
-    kept = np.flatnonzero(~repeats)
-    text = "".join(text[edges[i] : edges[i + 1]] for i in kept)
-    return text, [words[i] for i in kept], float(repeats.mean())
+    kept = [words[i] for i in np.flatnonzero(~repeats)]
+    return without_words(text, repeats), kept, float(repeats.mean())
 
 
 def _surface(text: str, words: list[str]) -> np.ndarray:

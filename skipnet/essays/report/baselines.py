@@ -6,14 +6,13 @@ import numpy as np
 
 from runkit.rundir import Record
 from skipnet.essays.data.reading import Essays
-from skipnet.essays.data.scales import Scale
+from skipnet.essays.data.scales import Scale, rows_to_learn_from
 
 
 def fit_baselines(essays: Essays, words: np.ndarray, scales: Sequence[Scale]) -> list[Record]:
     """The mean score, and the word counts that give each score as often as people did."""
     baselines = []
-    for scale in scales:
-        rows = scale.scored(essays)
+    for scale, rows in zip(scales, rows_to_learn_from(essays, scales), strict=True):
         scores = essays.scores[rows, scale.column]
         levels, counts = np.unique(scores, return_counts=True)
         cuts = np.quantile(words[rows], np.cumsum(counts)[:-1] / len(rows))

@@ -36,7 +36,11 @@ def _draw_confusion(axes: Axes, figures: Record) -> None:
     axes.hist2d(human, model, bins=levels, range=[ends, ends], weights=counts, cmap="Blues", vmin=0)
     axes.set(xlabel="human score", ylabel="model's score", aspect="equal")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(7, integer=True))
+        if grades := figures["grades"]:
+            ranks = range(round(low), round(high) + 1)
+            axis.set_ticks(ranks, [grades[rank][:6] for rank in ranks], fontsize=8)
+        else:
+            axis.set_major_locator(MaxNLocator(7, integer=True))
     if levels <= MOST_LABELLED_LEVELS:
         for x, y, count in zip(human, model, counts, strict=True):
             colour = "white" if count > counts.max() / 2 else "black"

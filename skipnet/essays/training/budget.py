@@ -12,6 +12,7 @@ from skipnet.essays.data.splits import Split
 from skipnet.essays.model.encoder import Encoder
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.wording import Wording
+from skipnet.essays.training.probes import copies_for
 
 USABLE, MOST_FOR_READING = 0.8, 0.7
 FLOAT_COST = 2.6
@@ -19,7 +20,7 @@ FLOAT_COST = 2.6
 PROBE_TOKENS, FEWEST_ESSAYS = 8000, 30
 
 
-def plan(reader: Reader, wording: Wording, split: Split) -> Record:
+def plan(reader: Reader, wording: Wording, split: Split, prompts: int) -> Record:
     """The minutes of tuning, and the share of the essays that the heads are fitted to."""
     if (minutes := reader.settings.max_minutes) is None:
         return {"minutes": None, "share": 1}
@@ -33,6 +34,9 @@ def plan(reader: Reader, wording: Wording, split: Split) -> Record:
 
     left = max(USABLE * minutes - cost[split.test].sum(), minutes / 10)
     reading = cost[split.train].sum() + (1 + FLOAT_COST) * cost[split.validation].sum()
+    if reader.settings.method != "paper":
+        copy_tokens = min(tokens.mean(), reader.window)
+        reading += prompts * copies_for(prompts) * copy_tokens * cost.sum() / tokens.sum()
     share = min(1.0, float(MOST_FOR_READING * left / reading))
     return {"minutes": float(left - share * reading), "share": share}
 

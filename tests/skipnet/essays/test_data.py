@@ -119,7 +119,7 @@ def scored(scores, tmp_path):
 )
 def test_a_scale_is_found_or_declared(scores, declared, expected, tmp_path):
     found = scales_of(scored(scores * 5, tmp_path), ["score"], parse_ranges(declared))
-    assert found == [Scale("all", 0, *expected)]
+    assert found == [Scale("all", 0, *expected, rubric=0)]
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_an_unseen_prompt_needs_its_range(scorer, tmp_path):
 
 
 def test_no_file_or_column_is_overwritten(scorer, essay_file, tmp_path):
-    with pytest.raises(UserError, match="is not the file to be scored"):
+    with pytest.raises(UserError, match="is an input"):
         score_file(scorer, essay_file, essay_file)
     score_file(scorer, essay_file, tmp_path / "once.csv")
     with pytest.raises(UserError, match="has a column predicted_score already"):

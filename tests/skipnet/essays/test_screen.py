@@ -31,9 +31,8 @@ def test_on_asap_real_essays_pass_and_others_are_flagged(asap, asap_file):
     known, new = essays.take(split.train[::4]), essays.take(split.validation[::5])
     tokenizer, rng = Tokenizer(model_folder(TrainSettings.model)), np.random.default_rng(0)
     prompts = new.prompts.astype(int) - 1
-    screen = Screen.fit(
-        Wording.of(known.texts, tokenizer), known.prompts.astype(int) - 1, tokenizer.vocabulary
-    )
+    members = [np.flatnonzero(known.prompts == prompt) for prompt in "12345678"]
+    screen = Screen.fit(Wording.of(known.texts, tokenizer), members, tokenizer.vocabulary)
 
     def reasons(texts, prompts=prompts):
         return screen.reasons(Wording.of(texts, tokenizer), prompts)

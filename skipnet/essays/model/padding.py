@@ -1,0 +1,166 @@
+"""Finds padding and stray punctuation, with linear probes on the network's token states.
+
+The probes run in the pass that makes an essay's vector, so they cost almost no time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from skipnet.essays.data.reading import Essays
+from skipnet.essays.model.encoder import Encoder, Route, in_batches
+from skipnet.essays.model.reader import Reader
+from skipnet.essays.model.ridge import Examples
+from skipnet.essays.model.windows import SLOTS, Packed, Rows, pack, windows_of
+from skipnet.essays.model.wording import Wording, sentences_of
+from skipnet.transformer.flat import Flat
+
+PADDING, STRAY = 0, 1
+"""The probes. Each gives a token about -1 if it is the writer's own work, and 1 if it was added."""
+EARLY_LAYERS = 2
+"""Early states show a token's subject and late ones its style, so the probes read both."""
+PADDED_SENTENCE = -0.25
+"""A sentence whose tokens average more than this is left out."""
+SHARPNESS, SMOOTHING_TOKENS = 8, 7
+PENALTIES = np.array([1.0, 4.0])
+"""Standard deviations of the score, for an essay that is all padding or all stray marks. Where
+some was found, more was probably missed."""
+
+
+class Findings(NamedTuple):
+    vectors: Float[np.ndarray, "routes essays width"]
+    """Without the padded sentences."""
+    shares: Float[np.ndarray, "routes essays probes"]
+    """Of the tokens."""
+    padded: Bool[np.ndarray, "routes sentences"]
+    """For the sentences of all the essays, in order."""
+
+    def examples(self, essays: Essays, wording: Wording, reader: Reader) -> list[Examples]:
+        """For each route: the essays as the head must see them."""
+        sentences = [sentences_of(text) for text in wording.texts]
+        ends, found = np.cumsum([len(own) for own in sentences])[:-1], []
+        for vectors, shares, padded in zip(*self, strict=True):
+            marks = np.split(padded, ends)
+            # An essay that is all padding stays whole, so that it has a provisional score.
+            rows = np.flatnonzero([own.any() and not own.all() for own in marks])
+            texts = ["".join(np.array(sentences[row], object)[~marks[row]]) for row in rows]
+            kept = wording.replaced(rows, texts, reader.tokenizer)
+            lost = 1 - kept.lengths / np.maximum(wording.lengths, 1)
+            lost[[own.all() for own in marks]] = 1
+            found.append(
+                Examples(essays, kept, vectors, shares @ PENALTIES, lost, shares[:, STRAY])
+            )
+        return found
+
+
+@dataclass(frozen=True)
+class PaddingDetector:
+    weights: Float[np.ndarray, "routes prompts probes features"]
+    """The last prompt stands for any that was not seen."""
+    biases: Float[np.ndarray, "routes prompts probes"]
+    is_mark: Bool[np.ndarray, " vocabulary"]
+
+    def read(
+        self,
+        reader: Reader,
+        encoder: Encoder,
+        wording: Wording,
+        prompts: np.ndarray,
+        routes: Sequence[int],
+    ) -> Findings:
+        """`prompts` and `routes` are numbers."""
+        sentences = [sentences_of(text) for text in wording.texts]
+        packed, numbers = packed_pieces(reader, sentences)
+        probes = jax.device_put((self.weights[routes,], self.biases[routes,], self.is_mark))
+        layers = tuple(reader.routes[route] for route in routes)
+        flat, slots = Flat.of(encoder), prompts[packed.essays].astype(np.int32)
+
+        def run(*batch: Array) -> tuple[Array, ...]:
+            return _probed(flat, probes, *batch, layers)
+
+        vectors = np.zeros((len(sentences), len(routes), reader.architecture.width), np.float32)
+        weights, shares = np.zeros((2, len(sentences), len(routes), 2))
+        votes = np.zeros((sum(map(len, sentences)), len(routes)))
+        inputs = packed.rows, numbers, slots
+        for rows, (sums, kept, found, padded) in in_batches(run, inputs, reader.mesh):
+            used = np.nonzero(packed.shares[rows])
+            owners = packed.essays[rows][used]
+            np.add.at(vectors, owners, sums[used])
+            np.add.at(weights, owners, kept[used][..., None])
+            np.add.at(shares, owners, found[used] * packed.shares[rows][used][:, None, None])
+            written = np.nonzero(numbers[rows])
+            # A sentence that spans two windows is judged in each.
+            np.add.at(votes, numbers[rows][written] - 1, 2.0 * padded[written] - 1)
+        vectors /= weights[..., :1]
+        return Findings(vectors.swapaxes(0, 1), shares.swapaxes(0, 1), votes.T > 0)
+
+
+def packed_pieces(
+    reader: Reader, essays: Sequence[Sequence[str]]
+) -> tuple[Packed, Int[np.ndarray, "rows tokens"]]:
+    """Essays given in pieces, and each token's piece, counted from 1 over all of them. [CLS], [SEP]
+    and empty places are in piece 0."""
+    encoded = enumerate(reader.tokenizer.encode_many([p for own in essays for p in own]), 1)
+    tokens, pieces = [], []
+    for own in essays:
+        numbers, framed = zip(*(next(encoded) for _ in own), strict=True)
+        bodies = [ids[1:-1] for ids in framed]
+        tokens.append(np.concatenate([framed[0][:1], *bodies, framed[0][-1:]]))
+        pieces.append(np.pad(np.repeat(numbers, [len(body) for body in bodies]), 1))
+    packed, numbered = (
+        pack([windows_of(own, reader.window) for own in values], reader.window)
+        for values in (tokens, pieces)
+    )
+    return packed, numbered.rows.tokens
+
+
+def probed_states(
+    encoder: Encoder, rows: Rows, routes: Sequence[Route]
+) -> Float[Array, "rows tokens routes 2 width"]:
+    """The early states and the last."""
+    states = encoder.states(rows, [part for r in routes for part in (r[:EARLY_LAYERS], r)])
+    return jnp.stack(states, axis=2).reshape(*rows.tokens.shape, len(routes), 2, -1)
+
+
+@partial(jax.jit, static_argnums=5)
+def _probed(
+    flat: Flat[Encoder],
+    probes: tuple[Array, Array, Array],
+    rows: Rows,
+    sentences: Int[Array, "rows tokens"],
+    prompts: Int[Array, "rows slots"],
+    routes: tuple[Route, ...],
+) -> tuple[Array, ...]:
+    """For each slot the sum of its kept states, their count, and its shares of padding and stray
+    marks; and for each token whether its sentence is padding."""
+    (weights, biases, is_mark), states = probes, probed_states(flat.tree, rows, routes)
+    einsum = partial(jnp.einsum, precision="highest")
+    members = (rows.segments[:, None] == jnp.arange(1, SLOTS + 1)[:, None]).astype(states.dtype)
+    by_slot = einsum(
+        "btrf,rbspf->btrsp", states.reshape(*states.shape[:3], -1), weights[:, prompts]
+    )
+    by_slot += biases[:, prompts].swapaxes(0, 1)[:, None]
+    logits = einsum("btrsp,bst->btrp", by_slot, members)
+
+    written, places = sentences > 0, jnp.arange(sentences.shape[1])
+    neighbours = (rows.segments[:, :, None] == rows.segments[:, None]) & written[:, None]
+
+    def mean_over(group: Bool[Array, "rows tokens tokens"]) -> Float[Array, "rows tokens routes"]:
+        group &= neighbours
+        shares = group / jnp.maximum(group.sum(-1, keepdims=True), 1)
+        return einsum("btu,bur->btr", shares, logits[..., PADDING])
+
+    padded = mean_over(sentences[:, :, None] == sentences[:, None]) > PADDED_SENTENCE
+    smoothed = mean_over(abs(places[:, None] - places) <= SMOOTHING_TOKENS // 2)
+    chances = jax.nn.sigmoid(SHARPNESS * jnp.stack([smoothed, logits[..., STRAY]], axis=-1))
+    chances *= jnp.stack([written, written & is_mark[rows.tokens]], axis=-1)[:, :, None]
+    found = einsum("bst,btrp->bsrp", members / jnp.maximum(members.sum(-1)[..., None], 1), chances)
+    # The small weight leaves a vector for an essay that is all padding.
+    kept = members[..., None] * jnp.where(padded | ~written[..., None], 1e-4, 1)[:, None]
+    return einsum("bstr,btrw->bsrw", kept, states[:, :, :, -1]), kept.sum(2), found, padded
