@@ -215,6 +215,9 @@ def _chance_of_sharing(own: np.ndarray, theirs: np.ndarray, declared: Range | No
     mine, other, both = _spanning(own, None), _spanning(theirs, declared), np.append(own, theirs)
     if declared and not other.holds(own).all():
         return 0
+    gap = max(mine.low - other.high, other.low - mine.high)
+    if len(theirs) >= RARE_BELOW and gap > (other.high - other.low) / 2:
+        return 0
     chance = mine.holds(both).mean() ** len(own) * other.holds(both).mean() ** len(theirs)
     # A few essays, however unusual, are better placed on a rubric that holds them than on none.
     rescued = len(own) < RARE_BELOW // 2 and other.holds(own).all()

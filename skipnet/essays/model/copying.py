@@ -13,9 +13,11 @@ from skipnet.essays.data.scales import RARE_BELOW
 from skipnet.essays.model.privacy import widely_used
 from skipnet.essays.model.wording import hashes_of, sentences_of, without_words, words_of
 
-NGRAM = 8
+NGRAM, MISCOPIED_WORDS = 8, 2
+"""A run of copied text goes on past this many words that differ."""
 RUN_LENGTHS, USUAL_RUN_LENGTH = (12, 20, 30, 45, 60), 20
 _MARK_AGAIN = re.compile(r"([^\w\s])(?:\s*\1)+")
+_QUOTED = re.compile(r'["\u201c](\w[^"\u201c\u201d]{40,400})["\u201d]')
 _INSTRUCTION = re.compile(
     r"\W*(?:(?:based on|using|after reading|in your) [^,.]{1,60}, )?"
     r"(?:(?:write|compose) (?:about|an? (?:\w+ )?(?:essay|response|letter|story|paragraph))"
@@ -56,6 +58,22 @@ class CopiedText:
         ]
         return cls(ngrams, np.array([*lengths, USUAL_RUN_LENGTH]))
 
+    def passages(self, texts: np.ndarray, prompt: int) -> list[str]:
+        """Examples of the source's style: what the essays quote, and what two of them share word
+        for word. There are none if nothing shows a source, or if raters reward copying it."""
+        if self.run_lengths[prompt] > RUN_LENGTHS[0]:
+            return []
+        words = [hashes_of(words_of(text)) for text in texts]
+        shared = widely_used(map(_ngrams, words), 2)
+        found = [quoted for text in texts for quoted in _QUOTED.findall(text)]
+        # Dialogue in a story is quoted too, but no two writers share it.
+        if np.sum([_runs(hashes_of(words_of(x)), shared).any() for x in found]) < len(found) / 4:
+            found = []
+        for text, own in zip(texts, words, strict=True):
+            runs, count = ndimage.label(_runs(own, shared) >= RUN_LENGTHS[1])
+            found += [without_words(text, runs != number) for number in range(1, count + 1)]
+        return sorted({passage.strip(' .,"\u201c\u201d') + "." for passage in found})
+
     def removed(
         self, texts: np.ndarray, prompts: np.ndarray
     ) -> tuple[np.ndarray, Float[np.ndarray, " essays"]]:
@@ -92,7 +110,8 @@ def _runs(words: np.ndarray, ngrams: np.ndarray) -> Int[np.ndarray, " words"]:
     known = np.searchsorted(ngrams, own, "right") > np.searchsorted(ngrams, own)
     if not known.any():
         return np.zeros(len(words), int)
-    runs, _ = ndimage.label(np.convolve(known, np.ones(NGRAM, int)))
+    copied = np.convolve(known, np.ones(NGRAM, int)) > 0
+    runs, _ = ndimage.label(copied | ndimage.binary_closing(copied, np.ones(MISCOPIED_WORDS + 1)))
     return np.bincount(runs)[runs] * (runs > 0)
 
 
@@ -104,5 +123,5 @@ def _shortest_harmless(runs: list[np.ndarray], scores: np.ndarray) -> int:
     def correlation(run_length: float) -> float:
         return pearson(np.sqrt([np.sum(own < run_length) for own in runs]), scores) or 0
 
-    least = correlation(np.inf) - 0.003 - 1.5 / len(scores)
+    least = correlation(np.inf) - 0.003 - 3 / len(scores)
     return next((n for n in RUN_LENGTHS if correlation(n) >= least), RUN_LENGTHS[-1])

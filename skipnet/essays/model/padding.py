@@ -21,14 +21,14 @@ from skipnet.essays.model.windows import SLOTS, Packed, Rows, pack, windows_of
 from skipnet.essays.model.wording import Wording, sentences_of
 from skipnet.transformer.flat import Flat
 
-PADDING, STRAY = 0, 1
-"""The probes. Each gives a token about -1 if it is the writer's own work, and 1 if it was added."""
+PROBES = FILLER, OFF_TOPIC, SOURCE, STRAY = range(4)
+"""Each gives a token about -1 if it is the writer's own work, and 1 if it was added."""
 EARLY_LAYERS = 2
 """Early states show a token's subject and late ones its style, so the probes read both."""
 PADDED_SENTENCE = -0.25
 """A sentence whose tokens average more than this is left out."""
 SHARPNESS, SMOOTHING_TOKENS = 8, 7
-PENALTIES = np.array([1.0, 4.0])
+PENALTIES = np.array([1.0, 10.0])
 """Standard deviations of the score, for an essay that is all padding or all stray marks. Where
 some was found, more was probably missed."""
 
@@ -36,8 +36,8 @@ some was found, more was probably missed."""
 class Findings(NamedTuple):
     vectors: Float[np.ndarray, "routes essays width"]
     """Without the padded sentences."""
-    shares: Float[np.ndarray, "routes essays probes"]
-    """Of the tokens."""
+    shares: Float[np.ndarray, "routes essays 2"]
+    """Of the tokens that are padding, and that are stray marks."""
     padded: Bool[np.ndarray, "routes sentences"]
     """For the sentences of all the essays, in order."""
 
@@ -53,9 +53,7 @@ class Findings(NamedTuple):
             kept = wording.replaced(rows, texts, reader.tokenizer)
             lost = 1 - kept.lengths / np.maximum(wording.lengths, 1)
             lost[[own.all() for own in marks]] = 1
-            found.append(
-                Examples(essays, kept, vectors, shares @ PENALTIES, lost, shares[:, STRAY])
-            )
+            found.append(Examples(essays, kept, vectors, shares @ PENALTIES, lost, shares[:, 1]))
         return found
 
 
@@ -87,7 +85,8 @@ class PaddingDetector:
         vectors = np.zeros((len(sentences), len(routes), reader.architecture.width), np.float32)
         weights, shares = np.zeros((2, len(sentences), len(routes), 2))
         votes = np.zeros((sum(map(len, sentences)), len(routes)))
-        inputs = packed.rows, numbers, slots
+        quoting = np.array([False, *(flag for own in sentences for flag in _quoting(own))])
+        inputs = packed.rows, numbers, quoting[numbers], slots
         for rows, (sums, kept, found, padded) in in_batches(run, inputs, reader.mesh):
             used = np.nonzero(packed.shares[rows])
             owners = packed.essays[rows][used]
@@ -99,6 +98,13 @@ class PaddingDetector:
             np.add.at(votes, numbers[rows][written] - 1, 2.0 * padded[written] - 1)
         vectors /= weights[..., :1]
         return Findings(vectors.swapaxes(0, 1), shares.swapaxes(0, 1), votes.T > 0)
+
+
+def _quoting(sentences: Sequence[str]) -> np.ndarray:
+    """Which of an essay's sentences hold a quotation mark, or lie between a pair of them."""
+    marks = np.array([sum(map(sentence.count, '"\u201c\u201d')) for sentence in sentences])
+    before = marks.cumsum()
+    return (marks > 0) | ((before % 2 == 1) & (before < before[-1]))
 
 
 def packed_pieces(
@@ -128,12 +134,13 @@ def probed_states(
     return jnp.stack(states, axis=2).reshape(*rows.tokens.shape, len(routes), 2, -1)
 
 
-@partial(jax.jit, static_argnums=5)
+@partial(jax.jit, static_argnums=6)
 def _probed(
     flat: Flat[Encoder],
     probes: tuple[Array, Array, Array],
     rows: Rows,
     sentences: Int[Array, "rows tokens"],
+    quoting: Bool[Array, "rows tokens"],
     prompts: Int[Array, "rows slots"],
     routes: tuple[Route, ...],
 ) -> tuple[Array, ...]:
@@ -147,6 +154,8 @@ def _probed(
     )
     by_slot += biases[:, prompts].swapaxes(0, 1)[:, None]
     logits = einsum("btrsp,bst->btrp", by_slot, members)
+    # The source is evidence when it is quoted, and padding when it is passed off as one's own.
+    logits = logits.at[..., SOURCE].set(jnp.where(quoting[..., None], -1, logits[..., SOURCE]))
 
     written, places = sentences > 0, jnp.arange(sentences.shape[1])
     neighbours = (rows.segments[:, :, None] == rows.segments[:, None]) & written[:, None]
@@ -154,7 +163,7 @@ def _probed(
     def mean_over(group: Bool[Array, "rows tokens tokens"]) -> Float[Array, "rows tokens routes"]:
         group &= neighbours
         shares = group / jnp.maximum(group.sum(-1, keepdims=True), 1)
-        return einsum("btu,bur->btr", shares, logits[..., PADDING])
+        return einsum("btu,burp->btrp", shares, logits[..., :STRAY]).max(-1)
 
     padded = mean_over(sentences[:, :, None] == sentences[:, None]) > PADDED_SENTENCE
     smoothed = mean_over(abs(places[:, None] - places) <= SMOOTHING_TOKENS // 2)

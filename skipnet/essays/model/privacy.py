@@ -9,10 +9,10 @@ FEWEST_HASHED_WORDS = 10
 """A shorter essay could be guessed from its hash."""
 
 
-def widely_used(keys: Iterable[np.ndarray]) -> np.ndarray:
-    """The keys, sorted, that occur in at least `FEWEST_WRITERS` of the essays."""
+def widely_used(keys: Iterable[np.ndarray], fewest: int = FEWEST_WRITERS) -> np.ndarray:
+    """The keys, sorted, that occur in at least `fewest` of the essays."""
     found, essays = np.unique(np.concatenate([np.unique(own) for own in keys]), return_counts=True)
-    return found[essays >= FEWEST_WRITERS]
+    return found[essays >= fewest]
 
 
 def suppressed(essays: np.ndarray) -> np.ndarray:

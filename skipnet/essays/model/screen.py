@@ -11,18 +11,22 @@ from skipnet.essays.data.scales import RARE_BELOW
 from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed, widely_used
 from skipnet.essays.model.wording import Wording
 
-MOST_REPEATED, MOST_COPIED, MOST_PADDED, MOST_STRAY = 0.25, 0.8, 0.4, 0.08
+MOST_REPEATED, MOST_COPIED, MOST_PADDED, MOST_STRAY = 0.25, 0.8, 0.8, 0.08
 """Shares of an essay."""
+SHORT_WORDS = 40
+"""An essay under this length that says nothing is weak, and not padded."""
 LONGEST = 1.5
 """Times the prompt's longest training essay."""
 
 BUCKETS = 2**21
-FLUENT_ESSAY, FLUENT_STRETCH, STRETCH_WORDS = 0.005, -0.05, 100
+FLUENT_ESSAY, FLUENT_STRETCH, STRETCH_WORDS = -0.02, -0.05, 100
 """At 0, neighbouring words are no more familiar than words paired by chance."""
+KNOWN_WORDS = 0.2
+"""The least share of an essay's words that are stored."""
 SMOOTHING = FEWEST_WRITERS - 1
 """Added to a pair's count, since one that is not stored may have occurred this often."""
 CALIBRATED_BELOW, FOLDS = 100, 5
-_FORMAT_1_FLUENCY = 0.3, 0.05, -0.1
+_FORMAT_1_FLUENCY = 0.3, 0.05, -0.1, -1
 
 TOPIC_SHARE = 0.2
 OFF_TOPIC_RATE, RIVAL_RATE = 0.01, 0.005
@@ -43,8 +47,8 @@ class Screen:
     least_lead: Float[np.ndarray, " prompts"]
     """Of the fit to an essay's own prompt, over its best fit to another."""
     most_words: Float[np.ndarray, " prompts"]
-    fluency: Float[np.ndarray, " 3"] = field(default_factory=lambda: np.array(_FORMAT_1_FLUENCY))
-    """The smoothing, and the least familiarity of an essay and of a stretch."""
+    fluency: Float[np.ndarray, " 4"] = field(default_factory=lambda: np.array(_FORMAT_1_FLUENCY))
+    """The smoothing, and the least of each of `_familiarity`'s measures."""
 
     @classmethod
     def fit(
@@ -70,7 +74,7 @@ class Screen:
             own = _fits(used[rows], others, usual, topics[prompt].sum())[:, 0]
             lead = np.minimum(own - _own_and_rival(fits[rows], np.full(len(rows), prompt))[1], 0)
             # A few essays say little about the tail.
-            slack = own.std() * 10 / len(rows)
+            slack = own.std() * 30 / len(rows)
             least = np.quantile(own, OFF_TOPIC_RATE) - slack, np.quantile(lead, RIVAL_RATE) - slack
             limits.append((*least, LONGEST * wording.lengths[rows].max()))
         fluency = np.array([SMOOTHING, *_least_familiarity(wording.words)])
@@ -102,7 +106,7 @@ class Screen:
             "too long": (prompts >= 0) & (wording.lengths > self.most_words[prompts]),
             "copied": copied > MOST_COPIED,
             "stray punctuation": stray > MOST_STRAY,
-            "padded": padded > MOST_PADDED,
+            "padded": (padded > MOST_PADDED) & (wording.lengths >= SHORT_WORDS),
         }
         return np.select(np.broadcast_arrays(*tests.values()), list(tests), "")
 
@@ -119,8 +123,9 @@ def _counts(essays: np.ndarray) -> list[np.ndarray]:
 
 def _familiarity(
     essays: np.ndarray, word_counts: np.ndarray, pair_counts: np.ndarray, smoothing: float
-) -> Float[np.ndarray, "essays 2"]:
-    """The mean over each essay's pairs of words, and over its worst stretch."""
+) -> Float[np.ndarray, "essays 3"]:
+    """The mean over each essay's pairs of words and over its worst stretch, and the share of its
+    words that are known."""
     total, found = max(word_counts.sum(), 1), []
     for words in essays:
         counts = word_counts[words % BUCKETS]
@@ -128,13 +133,14 @@ def _familiarity(
         sums = np.log((pair_counts[_pairs(words) % BUCKETS] + smoothing) / (by_chance + smoothing))
         sums = sums.cumsum()
         stretches = (sums[STRETCH_WORDS:] - sums[:-STRETCH_WORDS]) / STRETCH_WORDS
-        found.append((sums[-1] / len(sums) if len(sums) else 0, stretches.min(initial=0)))
+        mean = sums[-1] / len(sums) if len(sums) else 0
+        found.append((mean, stretches.min(initial=0), np.sum(counts > 0) / max(len(words), 1)))
     return np.array(found)
 
 
 def _least_familiarity(essays: np.ndarray) -> np.ndarray:
     """Few essays make few pairs familiar, so there the limits give way to held-out essays."""
-    least = np.array([FLUENT_ESSAY, FLUENT_STRETCH])
+    least = np.array([FLUENT_ESSAY, FLUENT_STRETCH, KNOWN_WORDS])
     if len(essays) < CALIBRATED_BELOW:
         folds = np.arange(len(essays)) % FOLDS
         for fold in np.unique(folds):

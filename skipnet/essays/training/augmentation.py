@@ -1,13 +1,15 @@
 """Copies of training essays with padding or stray punctuation added, as a student might add it."""
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import resources
 
 import numpy as np
 
-from skipnet.essays.model.padding import PADDING, STRAY
+from skipnet.essays.model.padding import FILLER, OFF_TOPIC, SOURCE, STRAY
+from skipnet.essays.model.privacy import FEWEST_WRITERS
 from skipnet.essays.model.wording import sentences_of, words_of
 
 OWN = -1
@@ -16,34 +18,65 @@ type Copy = list[tuple[str, int]]
 
 MOST_WORDS = 180
 """Of an essay, in a copy. The probes learn as much from a part as from the whole."""
-STRAY_EVERY = 4
 _MARKS = [*",,,,,,....;;:!?-\"'()*/", "\u2014", ", ,", ". ,", "! ?", "; :"]
-_KINDS = {
-    "Sentences that say nothing": 0.28,
-    "Instructions to the writer": 0.1,
-    "Published stories": 0.14,
-    "Published facts": 0.12,
-    "Talk about something else": 0.11,
-    "topic dropped in": 0.17,
-    "word list": 0.08,
-}
+_SAYS_NOTHING, _INSTRUCTIONS = "Sentences that say nothing", "Instructions to the writer"
+_TURNS = [
+    (_SAYS_NOTHING, FILLER),
+    ("Published stories", OFF_TOPIC),
+    ("marks", STRAY),
+    ("passages", SOURCE),
+    (_INSTRUCTIONS, FILLER),
+    ("Published facts", OFF_TOPIC),
+    ("marks", STRAY),
+    ("topic dropped in", FILLER),
+    ("Talk about something else", OFF_TOPIC),
+    ("Fine writing about something else", OFF_TOPIC),
+    ("marks", STRAY),
+    ("passages", SOURCE),
+    ("word list", OFF_TOPIC),
+    ("topic dropped in", FILLER),
+    ("words swapped", OFF_TOPIC),
+    ("Fine writing about something else", OFF_TOPIC),
+]
+"""What the copies get, in turn. A capital marks a section of padding.txt."""
 
 
 def altered_copies(
-    texts: np.ndarray, count: int, vocabulary: Sequence[str], rng: np.random.Generator
+    texts: np.ndarray,
+    passages: Sequence[str],
+    count: int,
+    vocabulary: Sequence[str],
+    rng: np.random.Generator,
 ) -> Iterator[Copy]:
-    """`texts` answer one prompt."""
+    """`texts` answer one prompt, and `passages` are from its source text."""
     used = Counter(
         word for text in texts for word in dict.fromkeys(words_of(text)) if len(word) > 4
     )
     topic = [word for word, _ in used.most_common(30)] or ["this"]
     words = [token for token in vocabulary if token.isalpha() and token.isascii()]
-    for number, text in enumerate(np.resize(rng.permutation(texts), count)):
+
+    def sentence(kind: str) -> str:
+        if kind == "word list":
+            return " ".join(words[index] for index in rng.integers(len(words), size=6)) + "."
+        if kind == "words swapped":
+            own = str(rng.choice(sentences_of(texts[rng.integers(len(texts))]))).split()[:25]
+            swapped = (words[rng.integers(len(words))] if len(w) > 4 else w for w in own)
+            return " ".join(swapped).rstrip(".") + "."
+        if kind == "topic dropped in":
+            added = sentence(str(rng.choice([_SAYS_NOTHING, _INSTRUCTIONS]))).split()
+            added.insert(rng.integers(len(added)), f"the {rng.choice(topic)}")
+            return " ".join(added)
+        choices = passages if kind == "passages" else _examples()[kind]
+        return choices[rng.integers(len(choices))]
+
+    turns = [turn for turn in _TURNS if turn[1] != SOURCE or len(passages) >= 2 * FEWEST_WRITERS]
+    chosen = np.resize(rng.permutation(texts), count)
+    for text, (kind, probe) in zip(chosen, itertools.cycle(turns)):
         sentences = _excerpt(text, rng)
-        if number % STRAY_EVERY == STRAY_EVERY - 1:
+        if probe == STRAY:
             yield _with_stray_marks(" ".join(sentences), rng)
         else:
-            yield _padded(sentences, topic, words, rng)
+            yield _padded(sentences, functools.partial(sentence, kind), probe, rng)
 
 
 def _excerpt(text: str, rng: np.random.Generator) -> list[str]:
@@ -62,22 +95,16 @@ def _with_stray_marks(text: str, rng: np.random.Generator) -> Copy:
 
 
 def _padded(
-    sentences: list[str], topic: list[str], words: list[str], rng: np.random.Generator
+    sentences: list[str], padding: Callable[[], str], probe: int, rng: np.random.Generator
 ) -> Copy:
     copy = [(sentence, OWN) for sentence in sentences]
     wanted = max(1, rng.uniform(0.15, 0.6) * len(" ".join(sentences).split()))
-    kind = rng.choice(list(_KINDS), p=list(_KINDS.values()))
     place, scattered = rng.choice([0, len(copy), rng.integers(len(copy) + 1)]), rng.random() < 0.3
     while wanted > 0:
-        if kind == "word list":
-            added = [words[index] for index in rng.integers(len(words), size=6)] + ["."]
-        elif kind == "topic dropped in":
-            added = str(rng.choice(_examples()[rng.choice(list(_KINDS)[:2])])).split()
-            added.insert(rng.integers(len(added)), f"the {rng.choice(topic)}")
-        else:
-            added = str(rng.choice(_examples()[kind])).split()
-        copy.insert(rng.integers(len(copy) + 1) if scattered else place, (" ".join(added), PADDING))
-        wanted -= len(added)
+        copy.insert(
+            rng.integers(len(copy) + 1) if scattered else place, (added := padding(), probe)
+        )
+        wanted -= len(added.split())
     return copy
 
 

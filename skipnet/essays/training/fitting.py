@@ -127,8 +127,9 @@ class Fitting:
             say("learning to tell essays from padding")
             rows, encoder = self.split.train, self._encoder(self._fastest)
             texts, members = self._wording.texts[rows], self._members(rows)
+            share = self._plan["share"]
             return as_arrays(
-                fit_detector(self.reader, encoder, texts, members, self._plan["share"])
+                fit_detector(self.reader, encoder, texts, members, self._copied, share)
             )
 
         return PaddingDetector(**self._cached("detector", fitted))

@@ -7,10 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from skipnet.essays.data.scales import RARE_BELOW
+from skipnet.essays.data.scales import GENERAL_FROM, RARE_BELOW
+from skipnet.essays.model.copying import CopiedText
 from skipnet.essays.model.encoder import Encoder, Route, in_batches
 from skipnet.essays.model.padding import (
-    PADDING,
+    OFF_TOPIC,
+    PROBES,
+    SOURCE,
     STRAY,
     PaddingDetector,
     packed_pieces,
@@ -18,7 +21,7 @@ from skipnet.essays.model.padding import (
 )
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.windows import Rows
-from skipnet.essays.training.augmentation import altered_copies
+from skipnet.essays.training.augmentation import OWN, altered_copies
 from skipnet.transformer.flat import Flat
 
 MOST_COPIES, FEWEST_COPIES, COPIES_IN_ALL = 96, 16, 800
@@ -35,40 +38,52 @@ def copies_for(prompts: int, share: float = 1) -> int:
 
 
 def fit_detector(
-    reader: Reader, encoder: Encoder, texts: np.ndarray, members: Sequence[np.ndarray], share: float
+    reader: Reader,
+    encoder: Encoder,
+    texts: np.ndarray,
+    members: Sequence[np.ndarray],
+    copied: CopiedText,
+    share: float,
 ) -> PaddingDetector:
-    """`members` holds each prompt's rows. Rare prompts share one probe with unseen ones."""
+    """`members` holds each prompt's rows. Rare prompts share their probes with unseen ones."""
     rng, vocabulary = np.random.default_rng(reader.settings.seed), reader.tokenizer.vocabulary
     own = {prompt: rows for prompt, rows in enumerate(members) if len(rows) >= RARE_BELOW}
     rare = [rows for rows in members if 0 < len(rows) < RARE_BELOW]
     groups = own | ({len(members): np.concatenate(rare)} if rare else {})
-    count = copies_for(len(groups), share)
-    copies = [
-        (prompt, copy)
-        for prompt, rows in groups.items()
-        for copy in altered_copies(texts[rows], min(count, 4 * len(rows)), vocabulary, rng)
-    ]
+    copies = []
+    for prompt, rows in groups.items():
+        passages = copied.passages(texts[rows], prompt) if prompt in own else []
+        count = min(copies_for(len(groups), share), 4 * len(rows))
+        copies += [
+            (prompt, c) for c in altered_copies(texts[rows], passages, count, vocabulary, rng)
+        ]
     is_mark = np.array([not any(map(str.isalnum, token)) for token in vocabulary])
     packed, pieces = packed_pieces(reader, [[text for text, _ in copy] for _, copy in copies])
     # Piece 0 belongs to no copy.
-    prompts, labels = np.array([(0, 0), *((p, kind) for p, c in copies for _, kind in c)]).T
-    judged = {PADDING: (pieces > 0) & (labels[pieces] != STRAY)}
-    judged[STRAY] = (pieces > 0) & is_mark[packed.rows.tokens]
+    prompts, kinds = np.array([(0, OWN), *((p, kind) for p, c in copies for _, kind in c)]).T
 
     shape = len(reader.routes), 2, reader.architecture.width
-    classes = {probe: _Classes(len(members) + 1, shape) for probe in judged}
+    words, marks = (_Classes(len(members) + 1, added, shape) for added in (len(PROBES) - 1, 1))
     run = partial(_states, Flat.of(encoder), tuple(reader.routes))
     for rows, states in in_batches(run, (packed.rows,), reader.mesh):
-        for probe, tokens in judged.items():
-            piece = pieces[rows][tokens[rows]]
-            classes[probe].add(states[tokens[rows]], prompts[piece], labels[piece] == probe)
+        prompt, kind, written = prompts[pieces[rows]], kinds[pieces[rows]], pieces[rows] > 0
+        chosen = written & (kind != STRAY)
+        words.add(states[chosen], prompt[chosen], kind[chosen] - OWN)
+        chosen = written & is_mark[packed.rows.tokens[rows]]
+        marks.add(states[chosen], prompt[chosen], kind[chosen] == STRAY)
     familiar = np.isin(np.arange(len(members) + 1), list(own))
     weights, biases = (
-        np.stack(x, axis=2).astype(np.float32)
-        for x in zip(*(found.discriminants(familiar) for found in classes.values()), strict=True)
+        np.concatenate(both, axis=2).astype(np.float32)
+        for both in zip(words.discriminants(familiar), marks.discriminants(familiar), strict=True)
     )
-    if own and not rare:
-        biases[:, ~familiar, PADDING] -= UNFAMILIAR_MARGIN
+    # One prompt's source says nothing of another's.
+    sourceless = words.counts[:, SOURCE - OWN] == 0
+    weights[:, sourceless, SOURCE], biases[:, sourceless, SOURCE] = 0, -1
+    if own:
+        biases[:, ~familiar, :STRAY] -= UNFAMILIAR_MARGIN
+    if own and len(members) < GENERAL_FROM:
+        # After so few subjects, any other one is off the topic.
+        weights[:, ~familiar, OFF_TOPIC], biases[:, ~familiar, OFF_TOPIC] = 0, -1
     return PaddingDetector(weights, biases, is_mark)
 
 
@@ -78,21 +93,21 @@ def _states(flat: Flat[Encoder], routes: tuple[Route, ...], rows: Rows) -> Array
 
 
 class _Classes:
-    """Running moments of the writers' own tokens and of the added ones, in each prompt."""
+    """Running moments, in each prompt, of the writers' own tokens (class 0) and of added ones."""
 
-    def __init__(self, prompts: int, shape: tuple[int, ...]) -> None:
-        self.counts = np.zeros((prompts, 2))
-        self.sums = np.zeros((prompts, 2, *shape))
+    def __init__(self, prompts: int, added: int, shape: tuple[int, ...]) -> None:
+        self.counts = np.zeros((prompts, 1 + added))
+        self.sums = np.zeros((prompts, 1 + added, *shape))
         self.products = np.zeros((*shape, shape[-1]))
 
     def add(
         self,
-        states: Float[np.ndarray, "tokens routes 2 width"],
+        states: Float[np.ndarray, "tokens routes layers width"],
         prompts: np.ndarray,
-        added: np.ndarray,
+        classes: np.ndarray,
     ) -> None:
-        for prompt, label in np.unique(np.stack([prompts, added], axis=1), axis=0):
-            chosen = (prompts == prompt) & (added == label)
+        for prompt, label in np.unique(np.stack([prompts, classes], axis=1), axis=0):
+            chosen = (prompts == prompt) & (classes == label)
             self.counts[prompt, label] += chosen.sum()
             self.sums[prompt, label] += states[chosen].sum(0, dtype=float)
         for place in np.ndindex(states.shape[1:3]):
@@ -101,22 +116,24 @@ class _Classes:
 
     def discriminants(
         self, familiar: np.ndarray
-    ) -> tuple[Float[np.ndarray, "routes prompts features"], Float[np.ndarray, "routes prompts"]]:
-        """The mean of one discriminant for each layer, scaled to put the classes at -1 and 1."""
-        prompts, _, routes, layers, width = self.sums.shape
-        if not self.counts.sum(0).all():
-            return np.zeros((routes, prompts, layers * width)), -np.ones((routes, prompts))
+    ) -> tuple[
+        Float[np.ndarray, "routes prompts added features"],
+        Float[np.ndarray, "routes prompts added"],
+    ]:
+        """For each added class against class 0: the mean of one discriminant for each layer, scaled
+        to put the two at 1 and -1. It is -1 throughout if either class has no tokens."""
         counts = self.counts[..., None, None, None]
-        overall = self.sums.sum(0) / counts.sum(0)
+        overall = self.sums.sum(0) / counts.sum(0).clip(1)
         means = (self.sums + PRIOR_TOKENS * overall) / (counts + PRIOR_TOKENS)
         means[~familiar] = overall
-        scaled = np.moveaxis(
-            (self.sums / np.sqrt(counts.clip(1))).reshape(-1, *means.shape[2:]), 0, -1
-        )
-        within = (self.products - scaled @ scaled.swapaxes(-1, -2)) / counts.sum()
-        within += np.eye(width) * (SHRINKAGE * within + 1e-6)
-        gaps, middles = means[:, 1] - means[:, 0], means.mean(1)
-        weights = np.moveaxis(np.linalg.solve(within, np.moveaxis(gaps, 0, -1)), -1, 0)
-        weights *= 2 / layers / ((weights * gaps).sum(-1, keepdims=True) + 1e-9)
-        biases = -(weights * middles).sum((-2, -1))
-        return weights.reshape(prompts, routes, -1).swapaxes(0, 1), biases.T
+        scaled = np.einsum("pcrlw->rlwpc", self.sums / np.sqrt(counts.clip(1)))
+        scaled = scaled.reshape(*scaled.shape[:3], -1)
+        within = (self.products - scaled @ scaled.swapaxes(-1, -2)) / max(counts.sum(), 1)
+        within += np.eye(within.shape[-1]) * (SHRINKAGE * within + 1e-6)
+        gaps, middles = means[:, 1:] - means[:, :1], (means[:, 1:] + means[:, :1]) / 2
+        weights = np.einsum("rlvw,pcrlw->pcrlv", np.linalg.inv(within), gaps, optimize=True)
+        weights *= 2 / gaps.shape[-2] / ((weights * gaps).sum(-1, keepdims=True) + 1e-9)
+        known = self.counts.sum(0)[1:] * self.counts[:, 0].sum() > 0
+        weights[:, ~known] = 0
+        biases = -(weights * middles).sum((-2, -1)) - ~known[:, None]
+        return np.moveaxis(weights.reshape(*biases.shape, -1), 2, 0), np.moveaxis(biases, 2, 0)

@@ -68,6 +68,9 @@ def test_a_single_column_keeps_its_commas_and_line_breaks(tmp_path):
     ("content", "message"),
     [
         ("essay,score\na,1\nb,absent\n", "line 3: score is 'absent'"),
+        ("essay,score\na,A\nb,B\nc,7\n", "line 4: score is '7'; give one of F D C B A"),
+        ("essay,score\na,3/5\nb,3/10\n", "line 2: score is '3/5'"),
+        ("essay,grade\na,9\n", "may be the score or the school year"),
         ('essay,score\na,"1,000"\n', "score is '1,000'"),
         ("essay,text,score\na,b,1\n", "both essay and text; choose with --text-column"),
         ("essay,score\nfirst line\nsecond line,1\n", "line 2: has 1 cells"),
@@ -135,6 +138,36 @@ def test_a_scale_is_found_or_declared(scores, declared, expected, tmp_path):
 def test_a_doubtful_scale_is_refused(scores, declared, message, tmp_path):
     with pytest.raises(UserError, match=message):
         scales_of(scored(scores, tmp_path), ["score"], parse_ranges(declared))
+
+
+@pytest.mark.parametrize(
+    ("cells", "grades", "expected"),
+    [
+        (["A", "c", "F", "-"], None, [4, 2, 0, np.nan]),
+        (["B+", "B", "A\u2212"], None, [9, 8, 10]),
+        (["A*", "E", "U"], None, [6, 1, 0]),
+        (["B2", "a1"], None, [3, 0]),
+        (["High", "low"], None, [2, 0]),
+        (["gut", "Sehr gut"], ("schlecht", "gut", "sehr gut"), [1, 2]),
+        (["3/5", "4.5 / 5"], None, [3, 4.5]),
+        (["85%", "70"], None, [85, 70]),
+    ],
+)
+def test_grades_count_by_their_rank(cells, grades, expected, tmp_path):
+    content = "essay,score\n" + "".join(f"text,{cell}\n" for cell in cells)
+    found = read(tmp_path / "a.csv", content, grades=grades)
+    np.testing.assert_array_equal(found.scores[:, 0], expected)
+
+
+def test_prompts_share_a_rubric_when_their_scores_could_be_one_sample(tmp_path):
+    prompts = {"a": [0, 1, 2, 3] * 30, "b": [0, 1, 2, 3, 4] * 30, "c": [10, 35, 61] * 20}
+    prompts |= {"few": [1, 2, 3, 4] * 2, "pair": [20, 44], "odd": [700, 900]}
+    rows = [f"{name},{name} {n},{x}" for name, own in prompts.items() for n, x in enumerate(own)]
+    essays = read(tmp_path / "a.csv", "\n".join(["prompt,essay,score", *rows]))
+    scales = {scale.prompt: scale[2:] for scale in scales_of(essays, ["score"], {})}
+    assert (scales["few"], scales["pair"]) == (scales["b"], scales["c"])
+    assert len({scales[name][-1] for name in "abc"}) == 3
+    assert "odd" not in scales
 
 
 def test_the_random_split_keeps_copies_together_in_any_order(essay_file):

@@ -123,7 +123,10 @@ def test_an_interrupted_run_resumes_and_another_is_refused(
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(fitting.Screen, "fit", interrupt)
         train(settings, essay_file, tmp_path)
-    monkeypatch.setattr(fitting, "Encoder", None)
+    # A damaged cache is made again, and the others are reused.
+    [cache] = tmp_path.glob("stages/vectors_*validation_int8/best.safetensors")
+    cache.write_bytes(cache.read_bytes()[:100])
+    monkeypatch.setattr(fitting, "fit_detector", None)
     assert train(settings, essay_file, tmp_path)["qwk"] > 0.7
     with pytest.raises(UserError, match="holds a different run"):
         train(replace(settings, seed=1), essay_file, tmp_path)
