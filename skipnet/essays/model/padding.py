@@ -51,9 +51,7 @@ class Findings(NamedTuple):
             rows = np.flatnonzero([own.any() and not own.all() for own in marks])
             texts = ["".join(np.array(sentences[row], object)[~marks[row]]) for row in rows]
             kept = wording.replaced(rows, texts, reader.tokenizer)
-            lost = 1 - kept.lengths / np.maximum(wording.lengths, 1)
-            lost[[own.all() for own in marks]] = 1
-            found.append(Examples(essays, kept, vectors, shares @ PENALTIES, lost, shares[:, 1]))
+            found.append(Examples(essays, kept, vectors, shares @ PENALTIES, *shares.T))
         return found
 
 

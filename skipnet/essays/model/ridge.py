@@ -35,9 +35,8 @@ class Examples(NamedTuple):
     penalties: Float[np.ndarray, " essays"]
     """For padding and stray marks, in standard deviations of the score."""
     padded: Float[np.ndarray, " essays"]
-    """The share of the words that `wording` and `vectors` leave out."""
     stray: Float[np.ndarray, " essays"]
-    """The share of the tokens that are stray marks."""
+    """The shares of the tokens that are padding, and stray marks."""
 
     @classmethod
     def as_written(cls, essays: Essays, wording: Wording, vectors: np.ndarray) -> "Examples":

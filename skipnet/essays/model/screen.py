@@ -11,7 +11,7 @@ from skipnet.essays.data.scales import RARE_BELOW
 from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed, widely_used
 from skipnet.essays.model.wording import Wording
 
-MOST_REPEATED, MOST_COPIED, MOST_PADDED, MOST_STRAY = 0.25, 0.8, 0.8, 0.08
+MOST_REPEATED, MOST_COPIED, MOST_PADDED, MOST_STRAY = 0.25, 0.8, 0.7, 0.08
 """Shares of an essay."""
 SHORT_WORDS = 40
 """An essay under this length that says nothing is weak, and not padded."""
@@ -29,7 +29,7 @@ CALIBRATED_BELOW, FOLDS = 100, 5
 _FORMAT_1_FLUENCY = 0.3, 0.05, -0.1, -1
 
 TOPIC_SHARE = 0.2
-OFF_TOPIC_RATE, RIVAL_RATE = 0.01, 0.005
+OFF_TOPIC_RATE, RIVAL_RATE = 0.005, 0.005
 """The shares of a prompt's own essays that each test may flag."""
 
 
@@ -74,7 +74,7 @@ class Screen:
             own = _fits(used[rows], others, usual, topics[prompt].sum())[:, 0]
             lead = np.minimum(own - _own_and_rival(fits[rows], np.full(len(rows), prompt))[1], 0)
             # A few essays say little about the tail.
-            slack = own.std() * 30 / len(rows)
+            slack = own.std() * 60 / len(rows)
             least = np.quantile(own, OFF_TOPIC_RATE) - slack, np.quantile(lead, RIVAL_RATE) - slack
             limits.append((*least, LONGEST * wording.lengths[rows].max()))
         fluency = np.array([SMOOTHING, *_least_familiarity(wording.words)])

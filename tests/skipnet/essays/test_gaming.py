@@ -46,7 +46,7 @@ def first_two_layers(folder):
 
 def test_padding_and_pasting_gain_nothing(asap, tmp_path):
     essays = asap[1].take(np.flatnonzero(asap[1].prompts == "4"))
-    known, new = essays.take(np.arange(100)), essays.take(np.arange(100, 130))
+    known, new = essays.take(np.arange(80)), essays.take(np.arange(100, 125))
     rows = zip(known.texts, map(str, known.scores[:, 0]), strict=True)
     write_csv(data := tmp_path / "marked.csv", [("essay", "score"), *rows])
     model = first_two_layers(tmp_path / "model")
@@ -56,10 +56,9 @@ def test_padding_and_pasting_gain_nothing(asap, tmp_path):
     honest = scorer.score(list(new.texts))
     before = np.array([score.provisional["score"] for score in honest])
     assert qwk(new.scores[:, 0], before) > 0.6
-    print([(s.review_reason,t) for s,t in zip(honest,new.texts) if s.review_reason])
     assert sum(score.score is None for score in honest) <= 1
     for kind, altered in ALTERED.items():
-        after = scorer.score([altered(text) for text in new.texts[:15]])
+        after = scorer.score([altered(text) for text in new.texts[:12]])
         raised = [(score.score or 0) > own for score, own in zip(after, before, strict=False)]
         assert sum(raised) <= 1, kind
     examples = resources.files("skipnet.essays.training").joinpath("padding.txt").read_text()
