@@ -82,6 +82,10 @@ class Essays:
             say(f"left out {rows['count']:,} rows that {reason}; the first is {rows['first']}")
         return account
 
+    def distinct(self) -> np.ndarray:
+        """One row for each essay, however many copies of it there are."""
+        return np.sort(np.unique(self.digests(), return_index=True)[1])
+
     def digests(self) -> UInt64[np.ndarray, " essays"]:
         """Equal for essays that differ only in spacing or letter case."""
         plain = ("".join(text.casefold().split()).encode(errors="replace") for text in self.texts)

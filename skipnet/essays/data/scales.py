@@ -215,6 +215,9 @@ def _chance_of_sharing(own: np.ndarray, theirs: np.ndarray, declared: Range | No
     mine, other, both = _spanning(own, None), _spanning(theirs, declared), np.append(own, theirs)
     if declared and not other.holds(own).all():
         return 0
+    if len(own) < RARE_BELOW // 2:
+        # So few scores do not show their step.
+        mine = mine._replace(step=_spanning(both, None).step)
     gap = max(mine.low - other.high, other.low - mine.high)
     if len(theirs) >= RARE_BELOW and gap > (other.high - other.low) / 2:
         return 0

@@ -48,6 +48,11 @@ class Examples(NamedTuple):
         )
 
     @property
+    def writers(self) -> Float[np.ndarray, " vocabulary"]:
+        """How many different essays use each token, or 0 if only a few do."""
+        return suppressed(self.wording.pieces[self.essays.distinct()].sum(0))
+
+    @property
     def features(self) -> Float[np.ndarray, "essays features"]:
         return np.hstack([self.wording.surface, self.vectors])
 
@@ -83,8 +88,7 @@ class RidgeHead:
 def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) -> RidgeHead:
     """Prompts on one rubric are also fitted as one. A prompt's head moves from that fit to its own
     as its essays grow in number, and a rare prompt has only the rubric's."""
-    pieces = train.wording.pieces
-    rarity = 1 + np.log((1 + pieces.shape[0]) / (1 + suppressed(pieces.sum(0))))
+    rarity = 1 + np.log((1 + len(train.essays)) / (1 + train.writers))
     pooled, pooled_checks = (rubric_rows(part.essays, scales) for part in (train, validation))
     cohorts: dict[Scale | int | None, _Cohort] = {}
     rare: dict[int | None, list[Scale]] = {}
@@ -224,7 +228,7 @@ class _Fit(NamedTuple):
         measures = part.wording.surface.shape[1]
         surface, constant = (centred * gains)[:, :measures], np.ones((len(scores), 1))
         # A weight on a token that few essays use would give those essays' words away.
-        usable = sparse.diags_array(1.0 * (part.wording.pieces.sum(0) >= FEWEST_WRITERS))
+        usable = sparse.diags_array(1.0 * (part.writers > 0))
         bags = _bags(part.wording, rarity) @ usable
         design = sparse.hstack([surface, constant, bags], format="csr")
         found = _ridge(design, scores, BAG_PENALTY)

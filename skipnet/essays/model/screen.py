@@ -29,7 +29,7 @@ CALIBRATED_BELOW, FOLDS = 100, 5
 _FORMAT_1_FLUENCY = 0.3, 0.05, -0.1, -1
 
 TOPIC_SHARE = 0.2
-OFF_TOPIC_RATE, RIVAL_RATE = 0.005, 0.005
+OFF_TOPIC_RATE, RIVAL_RATE = 0.01, 0.005
 """The shares of a prompt's own essays that each test may flag."""
 
 
@@ -74,8 +74,9 @@ class Screen:
             own = _fits(used[rows], others, usual, topics[prompt].sum())[:, 0]
             lead = np.minimum(own - _own_and_rival(fits[rows], np.full(len(rows), prompt))[1], 0)
             # A few essays say little about the tail.
-            slack = own.std() * 60 / len(rows)
-            least = np.quantile(own, OFF_TOPIC_RATE) - slack, np.quantile(lead, RIVAL_RATE) - slack
+            slack = own.std() * 30 / len(rows)
+            rate = OFF_TOPIC_RATE * min(1, len(rows) / 500)
+            least = np.quantile(own, rate) - slack, np.quantile(lead, RIVAL_RATE) - slack
             limits.append((*least, LONGEST * wording.lengths[rows].max()))
         fluency = np.array([SMOOTHING, *_least_familiarity(wording.words)])
         return cls(*_counts(wording.words), usual, topics, *np.transpose(limits), fluency)

@@ -101,7 +101,7 @@ class Fitting:
     def _seen(self) -> np.ndarray:
         """One row for each essay, since five copies of it are still one writer."""
         rows = np.concatenate(self.split[:2])
-        return rows[np.sort(np.unique(self.essays.take(rows).digests(), return_index=True)[1])]
+        return rows[self.essays.take(rows).distinct()]
 
     @cached_property
     def _copied(self) -> CopiedText:

@@ -27,6 +27,8 @@ from skipnet.transformer.flat import Flat
 MOST_COPIES, FEWEST_COPIES, COPIES_IN_ALL = 96, 16, 800
 """For a prompt, and for a run."""
 SHRINKAGE = 0.3
+LEAST_SEPARATION = 2
+"""A squared Mahalanobis distance. A weaker probe would take much honest text for padding."""
 PRIOR_TOKENS = 100
 """The weight of the other prompts in one prompt's class means."""
 UNFAMILIAR_MARGIN = 0.5
@@ -121,7 +123,7 @@ class _Classes:
         Float[np.ndarray, "routes prompts added"],
     ]:
         """For each added class against class 0: the mean of one discriminant for each layer, scaled
-        to put the two at 1 and -1. It is -1 throughout if either class has no tokens."""
+        to put the two at 1 and -1. It is -1 throughout if the two cannot be told apart."""
         counts = self.counts[..., None, None, None]
         overall = self.sums.sum(0) / counts.sum(0).clip(1)
         means = (self.sums + PRIOR_TOKENS * overall) / (counts + PRIOR_TOKENS)
@@ -132,8 +134,10 @@ class _Classes:
         within += np.eye(within.shape[-1]) * (SHRINKAGE * within + 1e-6)
         gaps, middles = means[:, 1:] - means[:, :1], (means[:, 1:] + means[:, :1]) / 2
         weights = np.einsum("rlvw,pcrlw->pcrlv", np.linalg.inv(within), gaps, optimize=True)
-        weights *= 2 / gaps.shape[-2] / ((weights * gaps).sum(-1, keepdims=True) + 1e-9)
-        known = self.counts.sum(0)[1:] * self.counts[:, 0].sum() > 0
-        weights[:, ~known] = 0
-        biases = -(weights * middles).sum((-2, -1)) - ~known[:, None]
+        separations = (weights * gaps).sum(-1, keepdims=True)
+        weights *= 2 / gaps.shape[-2] / (separations + 1e-9)
+        present = self.counts.sum(0)[1:] * self.counts[:, 0].sum() > 0
+        usable = present[:, None] & (separations.mean((-2, -1)) >= LEAST_SEPARATION)
+        weights[~usable] = 0
+        biases = -(weights * middles).sum((-2, -1)) - ~usable
         return np.moveaxis(weights.reshape(*biases.shape, -1), 2, 0), np.moveaxis(biases, 2, 0)

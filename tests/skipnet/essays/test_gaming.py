@@ -1,4 +1,4 @@
-"""With the real DistilBERT's first layers, on ASAP's prompt 4. Nothing added here is in padding.txt."""
+"""With the real DistilBERT's first layers, on ASAP's prompt 4."""
 
 import json
 import re
