@@ -148,7 +148,8 @@ def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) ->
         by_token.astype(np.float32),
         biases,
         rarity,
-        *map(np.array, (shared, typical)),
+        np.array(shared),
+        np.array(typical),
         spreads,
     )
 

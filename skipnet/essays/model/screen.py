@@ -79,7 +79,9 @@ class Screen:
             least = np.quantile(own, rate) - slack, np.quantile(lead, RIVAL_RATE) - slack
             limits.append((*least, LONGEST * wording.lengths[rows].max()))
         fluency = np.array([SMOOTHING, *_least_familiarity(wording.words)])
-        return cls(*_counts(wording.words), usual, topics, *np.transpose(limits), fluency)
+        word_counts, pair_counts = _counts(wording.words)
+        fit, leads, lengths = np.transpose(limits)
+        return cls(word_counts, pair_counts, usual, topics, fit, leads, lengths, fluency)
 
     def reasons(
         self,
