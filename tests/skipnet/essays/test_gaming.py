@@ -46,7 +46,8 @@ def first_two_layers(folder):
 
 def test_padding_and_pasting_gain_nothing(asap, tmp_path):
     essays = asap[1].take(np.flatnonzero(asap[1].prompts == "4"))
-    known, new = essays.take(np.arange(80)), essays.take(np.arange(100, 125))
+    # With fewer, the last paragraph is not quoted by the five essays that make it known.
+    known, new = essays.take(np.arange(100)), essays.take(np.arange(100, 125))
     rows = zip(known.texts, map(str, known.scores[:, 0]), strict=True)
     write_csv(data := tmp_path / "marked.csv", [("essay", "score"), *rows])
     model = first_two_layers(tmp_path / "model")
