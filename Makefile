@@ -59,6 +59,7 @@ bench-essays: .venv/installed-bench
 	$(BIN)/skipnet essays train --config configs/essays_asap.toml --data $(REAL_DATA)/asap/training_set_rel3.tsv --out runs/asap
 	$(BIN)/python -m benchmarks.essays.speed runs/asap
 	$(BIN)/python -m benchmarks.essays.flags runs/asap
+	$(BIN)/python -m benchmarks.essays.gaming --honest 300
 	$(BIN)/python -m benchmarks.essays.unseen 5 0:4 3
 
 .venv/created: .python-version

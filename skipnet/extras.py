@@ -5,9 +5,9 @@ from importlib.util import find_spec
 from runkit.errors import UserError
 
 MODULES = {
-    "lm": ("huggingface_hub", "jinja2", "python_calamine", "sacrebleu", "tokenizers"),
+    "lm": ("huggingface_hub", "jinja2", "python_calamine", "sacrebleu", "tokenizers", "xlrd"),
     "vision": ("huggingface_hub", "jinja2", "onnx", "onnxruntime", "PIL", "psutil"),
-    "essays": ("ftfy", "huggingface_hub", "jinja2", "python_calamine", "tokenizers"),
+    "essays": ("huggingface_hub", "jinja2", "python_calamine", "tokenizers", "xlrd"),
 }
 
 

@@ -24,26 +24,31 @@ _BLOCK = r"resnet\.encoder\.stages\.(\d+)\.layers\.(\d+)"
 
 
 def load_pretrained(name: str | Path) -> tuple[ResNet, Card]:
-    folder = model_folder(name, needs=[_PREPROCESSOR])
-    config = read_json(folder / "config.json")
-    from_timm = re.fullmatch(_TIMM_RESNETS, str(config.get("architecture")))
-    if not from_timm and (config.get("model_type"), config.get("hidden_act", "relu")) != (
-        "resnet",
-        "relu",
-    ):
-        kind = config.get("model_type") or config.get("architecture")
-        raise UserError(
-            f"{name}: is a {kind}, not a plain ResNet with ReLU; try microsoft/resnet-50"
-        )
+    def checked_config(folder: Path) -> dict[str, Any]:
+        config = read_json(folder / "config.json")
+        kind = config.get("model_type"), config.get("hidden_act", "relu")
+        if not _is_from_timm(config) and kind != ("resnet", "relu"):
+            raise UserError(
+                f"{name}: is a {kind[0] or config.get('architecture')}, not a plain ResNet with "
+                "ReLU; try microsoft/resnet-50"
+            )
+        return config
+
+    folder = model_folder(name, needs=[_PREPROCESSOR], check=checked_config)
+    config = checked_config(folder)
     network = _network(folder, config)
     try:
-        preprocessing = _of_timm(config) if from_timm else _of_transformers(folder)
+        preprocessing = _of_timm(config) if _is_from_timm(config) else _of_transformers(folder)
     except (KeyError, TypeError, ValueError, IndexError, ZeroDivisionError) as error:
         raise UserError(
             f"{folder}: unusable preprocessing ({error!r}); restore its files"
         ) from None
     outputs = len(network.arrays[HEAD][1])
     return network, _card(parse(Preprocessing, preprocessing, folder), config, outputs)
+
+
+def _is_from_timm(config: dict[str, Any]) -> bool:
+    return bool(re.fullmatch(_TIMM_RESNETS, str(config.get("architecture"))))
 
 
 def _network(folder: Path, config: dict[str, Any]) -> ResNet:

@@ -1,21 +1,18 @@
 """Essays, their prompts and their scores, from a user's table."""
 
 import hashlib
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import ftfy
 import numpy as np
 from jaxtyping import Float, UInt64
 
 from runkit.console import say
 from runkit.errors import UserError
-from runkit.files import within_limit
 from skipnet.essays.data.grades import Grades, grades_in, read_scores
 from skipnet.essays.settings import EssayColumns, ScoredColumns
-from skipnet.tables import Table, column_key, load_table, plain_label
+from skipnet.tables import Table, column_key, load_table, plain_label, read_utf8_or_windows
 
 MAX_ESSAYS = 200_000
 MAX_CHARACTERS = 200_000
@@ -109,7 +106,7 @@ def read_essays(
     if scored:
         usual = [*known.score_column[:1], *_SCORE, *_OTHER_SCORE]
         needs += [[name] for name in scored.score_column] or [usual]
-    table = load_table(path, needs, read=_decoded)
+    table = load_table(path, needs, read=read_utf8_or_windows)
     if not table.rows:
         raise UserError(f"{path}: has no rows under its header")
 
@@ -152,15 +149,6 @@ def source_texts(table: Table, columns: Sequence[str] | None) -> list[str]:
     """The different texts that writers were given: prompts and reading passages."""
     names = filter(table.has, _SOURCE) if columns is None else columns
     return sorted({cell for name in names for cell in table.column(name)})
-
-
-def _decoded(path: Path) -> str:
-    """ASAP, like much that Excel saves, is Windows-1252."""
-    try:
-        text, _ = ftfy.guess_bytes(within_limit(path).read_bytes())
-    except UnicodeError as error:
-        raise UserError(f"{path}: not text ({error}); save it as UTF-8") from None
-    return io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
 
 
 def _usual(table: Table, known: str | None, names: Sequence[str], flag: str) -> str:

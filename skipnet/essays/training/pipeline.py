@@ -24,7 +24,8 @@ from skipnet.essays.report.page import write_report
 from skipnet.essays.scorer import SYSTEM, Scorer
 from skipnet.essays.settings import TrainSettings
 from skipnet.essays.training.fitting import Fitting
-from skipnet.hub import model_folder, model_record
+from skipnet.hub import model_record
+from skipnet.transformer.checkpoint import checked_folder
 
 
 def load_recipe(path: str | Path) -> TrainSettings:
@@ -48,7 +49,7 @@ def train(
         folder = local_path(folds or data.parent / "folds")
         split = listed_split(table, settings.id_column, folder, settings.fold or 0)
     split, left_out = _usable(essays, split, scales)
-    reader = Reader.open(model_folder(settings.model), settings, data_mesh())
+    reader = Reader.open(checked_folder(settings.model, causal=False), settings, data_mesh())
 
     plain = as_plain(settings)
     description = model_record(plain.pop("model")) | {"settings": plain}

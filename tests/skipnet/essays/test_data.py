@@ -92,7 +92,9 @@ def test_asap_is_read_whole_with_its_punctuation(asap, asap_file):
     assert len(essays) == len(lines) == 12_978
     assert essays.scores[:, 0].tolist() == [float(cells[6]) for cells in lines]
     for text, cells in zip(essays.texts, lines, strict=True):
-        expected = cells[2].decode("cp1252", "replace").replace("\ufffd", "\x9d")
+        is_utf8 = cells[2].decode(errors="ignore").encode() == cells[2]
+        expected = cells[2].decode("utf-8" if is_utf8 else "cp1252", "replace")
+        expected = expected.replace("\ufffd", "\x9d")
         assert text.replace('"', "").strip() == expected.replace('"', "").strip()
     by_id = dict(zip(table.column("essay_id"), essays.texts, strict=True))
     assert by_id["1"].startswith("Dear local")
@@ -187,3 +189,9 @@ def test_written_cells_are_never_formulas(tmp_path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         assert next(csv.reader(file)) == ["'=1+1", "' @CAPS1", "'-2+3", "-2.5", "a;=b", TEXTS[0]]
     assert '"a;=b"' in path.read_text(encoding="utf-8")
+
+
+def test_a_stray_byte_changes_no_name_in_another_row(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("name,essay\nSøren Åberg,Hi\nAnn,".encode() + b"\xa35")
+    table, essays, _ = read_essays(path, EssayColumns())
+    assert (table.column("name")[0], essays.texts[1]) == ("Søren Åberg", "£5")
