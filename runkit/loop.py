@@ -116,7 +116,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                     mean = losses.take_mean()
                     log.append(_validate(task, _on(mesh, state.average), position, mean, scratch))
                     scratch.write_log(log)
-                    hosts.on_leader(write_scalars)(run.tensorboard, log[-1])
+                    hosts.on_leader(write_scalars)(scratch.tensorboard, log[-1])
                     headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
                     bar.set_postfix({"loss": mean} | headline, refresh=False)
                 elif position.seconds - saved_at < CHECKPOINT_SECONDS and not stopping:

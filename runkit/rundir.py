@@ -97,10 +97,10 @@ class RunDirectory:
 
     @on_leader
     def keep_results(self) -> None:
-        """Copy the best weights and the log from `scratch`."""
+        """Copy the best weights and the logs from `scratch`."""
         if (scratch := self.scratch) is not self:
-            for file in (scratch._weights, scratch._log):
-                with replacing(self.path / file.name) as partial:
+            for file in (scratch._weights, scratch._log, *scratch.tensorboard.glob("*")):
+                with replacing(self.path / file.relative_to(scratch.path)) as partial:
                     shutil.copyfile(file, partial)
 
     @property
