@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tpu_perf.api import LoopSettings, ModelSettings, TrainSettings, train
-from tpu_perf.data.collection import npz_files, split_folder
+from tpu_perf.data.collection import COLLECTIONS, npz_files, slug, split_folder
 
 ROOT = Path(__file__).parents[1]
 SMALL = ModelSettings(width=16, context_rounds=1)
@@ -20,6 +20,14 @@ def quick_train(collection, data, out, *, steps=20, model=SMALL, seed=0, **setti
     return train(
         TrainSettings(collection=collections, model=model, loop=loop, **settings), data, out
     )
+
+
+def write_small_recipes(folder):
+    """In place of the project's Kaggle recipes, for a command run in `folder`."""
+    (folder / "configs").mkdir()
+    for collection in COLLECTIONS:
+        recipe = "configs_per_graph = 32\nmodel.context_rounds = 0\nloop.validations = 2"
+        (folder / f"configs/{slug(collection)}.toml").write_text(recipe)
 
 
 def perturbed(network):

@@ -12,7 +12,7 @@ import openpyxl
 import pytest
 
 from runkit.loop import Position
-from tests.helpers import ROOT
+from tests.helpers import ROOT, write_small_recipes
 from tests.skipnet.essays.small import write_essays
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,6 +43,7 @@ def system_of(line):
 
 
 def tpu_perf(here, fixture):
+    write_small_recipes(here)
     cached = here / "cache/downloads" / hashlib.sha256(MIRROR.encode()).hexdigest()[:8]
     shutil.copytree(fixture("demo"), cached)
     shutil.copytree(fixture("layout_run")["run"], here / "RUN")

@@ -4,14 +4,26 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.helpers import ROOT, command, files_of
+from tests.helpers import ROOT, command, files_of, write_small_recipes
 from tpu_perf.api import TrainSettings, load_recipe, predict
 
 
 def test_flags_override_the_recipe_and_stdout_is_one_json_object(demo, tmp_path):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text('collection = ["tile:xla"]\n[model]\nwidth = 8\n[loop]\nsteps = 999\n')
-    flags = "--config", recipe, "--steps", 2, "--data", demo, "--out", tmp_path / "run", "--json"
+    flags = (
+        "--config",
+        recipe,
+        "--steps",
+        2,
+        "--context-rounds",
+        0,
+        "--data",
+        demo,
+        "--out",
+        tmp_path / "run",
+        "--json",
+    )
     done = command("tpu_perf.train", *flags, RUNKIT_CACHE=str(tmp_path / "cache"))
     assert json.loads(done.stdout)["steps"] == 2
     stored = json.loads((tmp_path / "run/run.json").read_text())
@@ -64,6 +76,7 @@ def test_the_notebook_trains_all_five_and_submits(demo, tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_PERF_STORE", str(tmp_path))
     monkeypatch.setenv("TPU_PERF_MINUTES", "0.02")
     notebook = nbformat.read(ROOT / "notebooks/tpu_perf.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=600).execute(cwd=ROOT / "notebooks")
+    write_small_recipes(tmp_path)
+    NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
     rows = (tmp_path / "runs/kaggle/submission.csv").read_text().splitlines()
     assert len(rows) == 1 + 8 + 4 * 2

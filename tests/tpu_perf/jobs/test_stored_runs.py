@@ -27,8 +27,11 @@ def test_a_released_run_gives_the_scores_that_it_gave(tpugraphs, tmp_path, frequ
     if frequency:
         with pytest.raises(UserError, match="always uses frequencies"):
             predict(run, path, graph_only=True)
+        with pytest.raises(UserError, match="candidate-frequency"):
+            search(run, path)
     else:
-        assert search(run, path)["score"] <= min(scores)
+        found = search(run, path)
+        assert found["score"] < min(scores) and not found["exact"]
 
 
 @pytest.mark.parametrize("frequency", [False, True])

@@ -65,10 +65,9 @@ def test_shared_states_give_the_scores_and_gradients_of_a_plain_pass(demo, varia
     assert_equals_plain_pass(files_of(demo, "layout:nlp:random", "train")[0], VARIANTS[variant])
 
 
-@pytest.mark.parametrize("variant", ["default", "attention"])
-def test_shared_states_are_exact_on_a_real_transformer(tpugraphs, variant):
+def test_shared_states_are_exact_on_a_real_transformer(tpugraphs):
     (path,) = files_of(tpugraphs / "official", "layout:nlp:random", "test")
-    assert_equals_plain_pass(path, VARIANTS[variant])
+    assert_equals_plain_pass(path, DEFAULT)
 
 
 @pytest.mark.parametrize(

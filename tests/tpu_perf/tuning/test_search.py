@@ -1,24 +1,16 @@
 import itertools
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from runkit.errors import UserError
-from tests.helpers import SMALL, command, files_of, quick_train, rewrite
+from tests.helpers import command, files_of, quick_train, rewrite
 from tpu_perf.api import explain, predict, read_npz, search
 from tpu_perf.explain import describe
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
-from tpu_perf.tuning.search import best_choice
 
 COLLECTION = "layout:xla:random"
-
-
-@pytest.fixture(scope="module")
-def file(demo):
-    return files_of(demo, COLLECTION, "valid")[0]
 
 
 def test_search_equals_brute_force_under_the_model(layout_run, demo, tmp_path):
@@ -56,18 +48,6 @@ def test_the_command_beats_every_row_of_a_real_graph_with_its_own_layouts(
     *others, own = predict(layout_run["run"], longer)["scores"]
     assert own == pytest.approx(found["score"], abs=1e-4)
     assert own <= min(others)
-
-
-def test_a_model_with_hops_is_climbed(demo, file, tmp_path):
-    run = quick_train(COLLECTION, demo, tmp_path, steps=2, model=replace(SMALL, hops=1))
-    ranker, (graph, configs) = Ranker.load(run["run"]), read_npz(file)
-    best, exact = best_choice(ranker, graph, configs.values[0], seconds=5)
-    assert not exact
-    assert ranker.score(graph, best[None])[0] <= ranker.score(graph, configs.values).min()
-    manifest = tmp_path / "run.json"
-    manifest.write_text(manifest.read_text().replace('frequency": false', 'frequency": true'))
-    with pytest.raises(UserError, match="candidate-frequency"):
-        search(tmp_path, file)
 
 
 @pytest.mark.parametrize("loss", ["listmle", "mse"])
