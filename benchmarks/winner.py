@@ -15,7 +15,8 @@ from torch import Tensor, nn
 WIDTH = 256
 BATCH = 128
 NUMERIC = 134
-BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BFLOAT16 = DEVICE == "cuda" or torch.backends.cpu.get_cpu_capability() == "AVX512"
 """Elsewhere it is emulated, and several times slower than float32."""
 
 
@@ -45,15 +46,10 @@ def load(path: Path, merge_duplicates: bool = False) -> PrunedGraph:
     ranks = np.count_nonzero(features[:, 21:27], axis=1)
     layouts = np.where(np.arange(6) < ranks[:, None], features[:, NUMERIC:], -1)
     numeric = np.sign(features[:, :NUMERIC]) * np.log1p(abs(features[:, :NUMERIC]))
-    return PrunedGraph(
-        torch.from_numpy(numeric),
-        torch.from_numpy(layouts).long(),
-        torch.from_numpy(opcodes[kept]).long(),
-        torch.from_numpy(np.r_[pruned, pruned[:, ::-1]].T.copy()),
-        torch.from_numpy(np.searchsorted(kept, ids)),
-        torch.from_numpy(configs),
-        runtimes,
-    )
+    both_ways, configurable = np.r_[pruned, pruned[:, ::-1]].T.copy(), np.searchsorted(kept, ids)
+    numbers = (x.astype(np.int64) for x in (layouts, opcodes[kept], both_ways, configurable))
+    tensors = (torch.from_numpy(x).to(DEVICE) for x in (numeric, *numbers, configs))
+    return PrunedGraph(*tensors, runtimes)
 
 
 class SageBlock(nn.Module):
@@ -92,16 +88,17 @@ class Winner(nn.Module):
         self.second = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.GELU())
         self.blocks = nn.ModuleList([SageBlock(), SageBlock()])
         self.output = nn.Linear(WIDTH, 1)
+        self.to(DEVICE)
 
     def forward(self, graph: PrunedGraph, configs: Tensor, bfloat16: bool) -> Tensor:
-        slots = torch.zeros(len(configs), len(graph.opcodes), 18, dtype=torch.long)
+        slots = torch.zeros(len(configs), len(graph.opcodes), 18, dtype=torch.long, device=DEVICE)
         slots[:, graph.configurable] = configs.long() + 1
         node = [
             (graph.numeric - self.mean) / self.spread,
             self.slots(graph.layouts + 1).flatten(1),
             self.opcodes(graph.opcodes),
         ]
-        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=bfloat16):
             x = self.from_node(torch.cat(node, dim=1))
             x = self.second(x + self.from_config(self.slots(slots).flatten(2)))
             for block in self.blocks:
@@ -111,7 +108,7 @@ class Winner(nn.Module):
     @torch.inference_mode()
     def score(self, graph: PrunedGraph, batch: int = BATCH, bfloat16: bool = False) -> np.ndarray:
         parts = graph.configs.tensor_split(-(-len(graph.configs) // batch))
-        return torch.cat([self(graph, part, bfloat16) for part in parts]).numpy()
+        return torch.cat([self(graph, part, bfloat16) for part in parts]).cpu().numpy()
 
     def loss(
         self, graph: PrunedGraph, rng: np.random.Generator, bfloat16: bool, batch: int = BATCH
@@ -119,5 +116,5 @@ class Winner(nn.Module):
         """The pairwise hinge over `batch` of the graph's configs."""
         rows = rng.permutation(len(graph.runtimes))[:batch]
         scores = self(graph, graph.configs[rows], bfloat16)
-        slower = torch.from_numpy(graph.runtimes[rows, None] > graph.runtimes[rows])
+        slower = torch.from_numpy(graph.runtimes[rows, None] > graph.runtimes[rows]).to(DEVICE)
         return torch.relu(1 - (scores[:, None] - scores))[slower].mean()

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import tyro
 
@@ -29,6 +29,7 @@ class Options:
 
     json: bool = False
     """Print the result as one JSON object."""
+    TO_SAVE_MEMORY: ClassVar[str] = "give a smaller model or input"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +85,17 @@ def run_command[O: Options](
         # with the same program as the other hosts compiled it.
         joined = isinstance(options, HostOptions) and options.join()
         with contextlib.nullcontext() if joined else _keeping_compiled_programs():
-            result = action(options)
+            result = _within_memory(action, options)
     print(json.dumps(result, allow_nan=False) if options.json else describe(result))
+
+
+def _within_memory[O: Options](action: Callable[[O], Result], options: O) -> Result:
+    try:
+        return action(options)
+    except (RuntimeError, ValueError) as error:  # XLA's failures reach Python as either.
+        if not str(error).startswith("RESOURCE_EXHAUSTED"):
+            raise
+        raise UserError(f"the device ran out of memory; {options.TO_SAVE_MEMORY}") from None
 
 
 def run_subcommand(commands: Mapping[tuple[str, ...], str], module: str) -> None:

@@ -46,6 +46,8 @@ class Task:
     """Weights that are not trained. With them, the loss and batch are `accumulating_step`'s."""
     in_one_shape: Callable[[Batch], Batch] = lambda batch: batch
     """For shares whose shapes can differ from host to host."""
+    merit_noise: float = 0
+    """Later weights are kept if they come this close to the highest merit so far."""
     metadata: Record = field(default_factory=dict)
     """Stored with the best weights."""
 
@@ -114,7 +116,8 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                 if due > position.validations:
                     position.validations = due
                     mean = losses.take_mean()
-                    log.append(_validate(task, _on(mesh, state.average), position, mean, scratch))
+                    average = _on(mesh, state.average)
+                    log.append(_validate(task, average, position, mean, scratch, log))
                     scratch.write_log(log)
                     hosts.on_leader(write_scalars)(scratch.tensorboard, log[-1])
                     headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
@@ -147,7 +150,12 @@ def _on(mesh: Mesh, tree: Params) -> Params:
 
 @hosts.on_leader
 def _validate(
-    task: Task, params: Params, position: Position, loss: float, run: RunDirectory
+    task: Task,
+    params: Params,
+    position: Position,
+    loss: float,
+    run: RunDirectory,
+    log: list[Record],
 ) -> Record:
     record = {
         "step": position.step,
@@ -160,7 +168,7 @@ def _validate(
         value = task.merit(candidate["validation"]) if candidate else None
         return -math.inf if value is None else value
 
-    if merit(record) >= merit(run.best_record()):
+    if merit(record) >= max(map(merit, [run.best_record(), *log])) - task.merit_noise:
         run.save_best(params, record | task.metadata)
     return record
 

@@ -13,6 +13,8 @@ from tpu_perf.settings import TrainSettings
 class Flags(HostOptions, RecipeOptions, DataOptions, TrainSettings):
     """Train a ranker and report its validation metrics. The same command resumes it."""
 
+    TO_SAVE_MEMORY = "lower --graphs-per-step or --configs-per-graph, in a new --out"
+
     out: Path | None = None
     """The run directory. Default: runs/<collection>."""
     extend: bool = False

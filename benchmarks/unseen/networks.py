@@ -3,7 +3,9 @@
 import copy
 import functools
 from dataclasses import replace
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy.stats import kendalltau
 
@@ -11,11 +13,23 @@ from benchmarks.unseen.programs import COLLECTION, data_folder
 from tpu_perf.api import LoopSettings, TrainSettings, load_recipe, train
 from tpu_perf.data.folds import held_out_programs
 
-PAPER_STEPS, WINNER_STEPS, CHECKS = 100, 60, 3
-"""These steps take longer than our model's 1,000."""
-WINNER_NODE_CONFIGS = 20_000
-"""Its step takes 128 configs, or fewer of a large graph: 128 of mask_rcnn's take seconds."""
-WINNER_CONFIGS_SCORED = 512
+
+class Budget(NamedTuple):
+    """Of the paper's model and the winner, whose steps cost far more than ours."""
+
+    steps: int
+    checks: int
+    graphs_per_step: int
+    node_configs: int
+    """The winner's step takes 128 configs, or as many as keep nodes x configs below this."""
+    configs_scored: int | None
+
+
+def budget():
+    """On an accelerator they get as many steps as ours. On two cores that would take a day."""
+    if jax.default_backend() == "cpu":
+        return Budget(100, 3, 1, 20_000, 512)
+    return Budget(1000, 20, 4, 1_000_000, None)
 
 
 def train_ours(programs, folder, seed):
@@ -26,8 +40,10 @@ def train_ours(programs, folder, seed):
 
 def train_paper(programs, folder, seed):
     recipe = load_recipe(TrainSettings, "configs/paper_layout.toml")
-    loop = replace(recipe.loop, seed=seed, steps=PAPER_STEPS, validations=CHECKS)
-    settings = replace(recipe, collection=(COLLECTION,), graphs_per_step=1, loop=loop)
+    loop = replace(recipe.loop, seed=seed, steps=budget().steps, validations=budget().checks)
+    settings = replace(
+        recipe, collection=(COLLECTION,), graphs_per_step=budget().graphs_per_step, loop=loop
+    )
     return train(settings, data_folder(folder, programs), folder / f"paper-{seed}")["run"]
 
 
@@ -39,7 +55,7 @@ def _winner_graph(path, merge_duplicates):
 
 
 def train_winner(programs, seed):
-    """Returns a scorer. It scores a random sample of a program's configs, and the rest NaN."""
+    """Returns a scorer. Configs beyond the budget get NaN."""
     import torch
 
     from benchmarks import winner
@@ -53,7 +69,7 @@ def train_winner(programs, seed):
         return found
 
     def batch_of(graph):
-        return int(np.clip(WINNER_NODE_CONFIGS // len(graph.opcodes), 8, winner.BATCH))
+        return int(np.clip(budget().node_configs // len(graph.opcodes), 8, winner.BATCH))
 
     (name,) = held_out_programs([program.graph.name for program in programs], len(programs), 0)
     (valid,) = [program for program in programs if program.graph.name == name]
@@ -61,13 +77,16 @@ def train_winner(programs, seed):
     torch.manual_seed(seed)
     rng, model, checks = np.random.default_rng(seed), winner.Winner(graphs), []
     optimiser = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
-    for _ in range(CHECKS):
-        for index in rng.integers(len(graphs), size=WINNER_STEPS // CHECKS):
+    for _ in range(budget().checks):
+        for _ in range(budget().steps // budget().checks):
             optimiser.zero_grad()
-            model.loss(graphs[index], rng, winner.BFLOAT16, batch_of(graphs[index])).backward()
+            graph = graphs[rng.integers(len(graphs))]
+            model.loss(graph, rng, winner.BFLOAT16, batch_of(graph)).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimiser.step()
-        tau = kendalltau(scores(model, valid, 96), valid.seconds, nan_policy="omit").statistic
+        tau = kendalltau(
+            scores(model, valid, budget().configs_scored or 1024), valid.seconds, nan_policy="omit"
+        ).statistic
         checks.append((np.nan_to_num(tau), copy.deepcopy(model)))
     best = max(checks, key=lambda check: check[0])[1]
-    return lambda program: scores(best, program, WINNER_CONFIGS_SCORED)
+    return lambda program: scores(best, program, budget().configs_scored)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from runkit.backend import DecodingJit
 from skipnet.lm.decode import Rules, Written
 from skipnet.lm.decoder import Decoder
-from skipnet.lm.step import COMPILER_OPTIONS, Cache, step
+from skipnet.lm.step import Cache, step
 from skipnet.transformer.flat import Flat
 
 
@@ -24,7 +25,7 @@ class _Search(NamedTuple):
     passes: Int[Array, ""]
 
 
-@partial(jax.jit, static_argnames="beams", compiler_options=COMPILER_OPTIONS)
+@partial(DecodingJit, static_argnames="beams")
 def beam_search(
     flat: Flat[Decoder],
     cache: Cache,

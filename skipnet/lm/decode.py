@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from runkit.backend import DecodingJit
 from skipnet.lm.decoder import Decoder
 from skipnet.lm.sampling import sample
-from skipnet.lm.step import COMPILER_OPTIONS, Cache, step
+from skipnet.lm.step import Cache, step
 from skipnet.transformer.flat import Flat
 
 type AnyArray = Any  # NumPy's on the host, JAX's in the loop.
@@ -51,7 +52,7 @@ class Progress(NamedTuple):
     passes: Int[Array, ""]
 
 
-@partial(jax.jit, compiler_options=COMPILER_OPTIONS)
+@DecodingJit
 def first_token(
     flat: Flat[Decoder],
     states: Float[Array, "rows width"],
@@ -63,7 +64,7 @@ def first_token(
     return _write(flat.tree, start, states, skipped, jnp.zeros_like(live), rules)
 
 
-@partial(jax.jit, donate_argnums=1, compiler_options=COMPILER_OPTIONS)
+@partial(DecodingJit, donate_argnums=1)
 def decode(
     flat: Flat[Decoder], cache: Cache, progress: Progress, rules: Rules, until: int
 ) -> tuple[Cache, Progress]:

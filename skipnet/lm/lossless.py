@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from runkit.backend import DecodingJit
 from skipnet.lm.decode import Progress, Rules
 from skipnet.lm.decoder import Decoder
-from skipnet.lm.step import COMPILER_OPTIONS, Cache, step
+from skipnet.lm.step import Cache, step
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.policies import RUN
 
 DRAFTED_TOKENS = 3
 
 
-@partial(jax.jit, donate_argnums=2, compiler_options=COMPILER_OPTIONS)
+@partial(DecodingJit, donate_argnums=2)
 def draft_and_verify(
     drafter: Flat[Decoder],
     verifier: Flat[Decoder],

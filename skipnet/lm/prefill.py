@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from runkit import backend
 from skipnet.lm.decoder import Layer, nothing_below
 from skipnet.lm.prompts import PromptBatch
 from skipnet.transformer.attention import KeysValues, Placement
@@ -19,9 +20,6 @@ from skipnet.transformer.block import States
 from skipnet.transformer.ends import Ends
 from skipnet.transformer.flat import Flat
 
-# Tokens per matrix product: the fewest that run at full speed, so that little is rounded up.
-CHUNK_TOKENS = {"cpu": 128}
-ACCELERATOR_CHUNK_TOKENS = 2048
 MOST_LAYERS_IN_GROUP = 8
 
 
@@ -104,7 +102,7 @@ def _through(
     skips = layer.skips(last_states(flow.x, fixed.lengths), fixed.thresholds[:, flow.depth])
     runs = ~skips & (fixed.lengths > 0)
     rows, tokens, _ = flow.x.shape
-    budget = CHUNK_TOKENS.get(jax.default_backend(), ACCELERATOR_CHUNK_TOKENS)
+    budget = backend.current().prefill_tokens
     # Chunks of one size, so that little is filled when every row runs.
     chunk = -(-rows // min(rows, max(1, rows * tokens // budget)))
     # The last chunk is filled with an index past the end, whose results are dropped.

@@ -15,10 +15,6 @@ from skipnet.transformer.attention import KeysValues, Placement
 from skipnet.transformer.block import States
 from skipnet.transformer.sharding import cache_sharding
 
-# On CPU this pass splits every short sum into two kernels, which costs a tenth of a step.
-COMPILER_OPTIONS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
-COMPILER_OPTIONS |= batch_invariance.COMPILER_OPTIONS
-
 
 class Cache(NamedTuple):
     """A token's slot is its position, so rows of any length share one array per layer."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from runkit import backend
 from skipnet.transformer import batch_invariance
 from skipnet.transformer.architecture import Architecture, Rotary
 from skipnet.transformer.dropout import Dropout, no_dropout
@@ -15,7 +16,6 @@ from skipnet.transformer.positions import Turn, alibi, rotate, turn_at
 SHARED = 0
 """The segment that every other segment of its row can see."""
 
-QUERY_CHUNK = 128
 MAX_CHUNKS = 32
 _HIDDEN = -1e30
 
@@ -68,8 +68,7 @@ def attend(
         share, others = stand_in[0][:, None, :, None], stand_in[1]
         own = jax.tree.map(lambda other, mine: share * other + (1 - share) * mine, others, own)
 
-    # Chunks bound the scores' memory, and skip the half of them that causality hides.
-    chunk = max(QUERY_CHUNK, -(-tokens // MAX_CHUNKS))
+    chunk = max(backend.current().query_chunk, -(-tokens // MAX_CHUNKS))
     mixed = [
         _attend_from(
             architecture, start, queries[..., start : start + chunk, :], own, placement, past, drop

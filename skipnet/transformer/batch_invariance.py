@@ -13,8 +13,6 @@ from jaxtyping import Array, Float
 
 type Product = Callable[[Array, Array], Array]
 
-COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-"""Otherwise a norm's sum moves to another library once its input has 4,096 elements."""
 COLUMNS = 16
 """A product adds each output's terms in order if it has a multiple of this many columns."""
 

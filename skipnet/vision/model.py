@@ -22,7 +22,7 @@ from skipnet.vision.quantisation.grids import Grid, Quantisation, rounded_networ
 from skipnet.vision.resnet import ResNet
 
 BATCH = 8
-"""Images in a pass. More would only spill out of a CPU's caches."""
+"""Images in a pass that measures the network. Calibration samples each pass alike."""
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Num
 
+from runkit import backend
 from skipnet.vision.graph import Graph, Node, convolutions, positions, walk
 
 type Maps = Float[Array, "images height width channels"]
 type Edit = Callable[[str, Maps], Maps]
 """Sees each named output, and may change it."""
 POOL_WINDOW = 3
-WIDEST_AS_PRODUCT = 3
-"""On CPU, such a kernel runs and trains faster as a matrix product than as XLA's convolution."""
 
 
 def unedited(_: str, maps: Maps) -> Maps:
@@ -90,7 +89,11 @@ def convolve(x: Num[Array, "..."], weight: Any, stride: int, padding: Any = 0) -
     result = jnp.int32 if x.dtype == jnp.int8 else jnp.float32
     # Left to itself, a TPU multiplies float32 in bfloat16.
     precision = "highest" if x.dtype == jnp.float32 else None
-    if len(weight) > WIDEST_AS_PRODUCT:
+    choices = backend.current()
+    has_kernel = x.dtype != jnp.int8 or choices.native_int8_convolution
+    if has_kernel and len(weight) > choices.widest_kernel_as_matmul:
+        # The gradient of a convolution needs operands and a result of one type.
+        summed_in = result if x.dtype == jnp.int8 or choices is backend.CPU else x.dtype
         return jax.lax.conv_general_dilated(
             _padded(x, len(weight), padding),
             weight,
@@ -98,8 +101,8 @@ def convolve(x: Num[Array, "..."], weight: Any, stride: int, padding: Any = 0) -
             "VALID",
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
             precision=precision,
-            preferred_element_type=result,
-        )
+            preferred_element_type=summed_in,
+        ).astype(result)
     columns = jnp.concatenate(_windows(x, len(weight), stride, padding), axis=-1)
     matrix = weight.reshape(-1, weight.shape[-1])
     y = jnp.dot(

@@ -11,10 +11,11 @@ import numpy as np
 import optax
 from jaxtyping import Array, Int
 
-from runkit import hosts
+from runkit import backend, hosts
 from runkit.devices import data_mesh
 from runkit.epochs import shuffled
 from runkit.loop import Task, fit
+from runkit.prefetch import prefetch
 from runkit.rundir import RunDirectory
 from runkit.settings import LoopSettings
 from skipnet.vision.card import Preprocessing
@@ -22,7 +23,7 @@ from skipnet.vision.data.images import Batch, Images
 from skipnet.vision.data.pictures import augmented
 from skipnet.vision.distances import divergence, map_error
 from skipnet.vision.graph import HEAD, convolutions, unpooled
-from skipnet.vision.model import BATCH, Model
+from skipnet.vision.model import Model
 from skipnet.vision.quantisation.calibration import observe
 from skipnet.vision.quantisation.grids import Quantisation, simulated
 from skipnet.vision.resnet import Maps, ResNet
@@ -111,7 +112,7 @@ def train(
     mesh, frames = data_mesh(), frames_of(model, images.sample(FRAME_IMAGES, loop.seed))
     frozen = jax.device_put(Frozen(model.network, frames, model.quantisation, teacher))
     devices = mesh.size * hosts.count()
-    parts = math.ceil(batch_size / BATCH / devices)
+    parts = math.ceil(batch_size / backend.current().microbatch_images / devices)
     width = math.ceil(batch_size / parts / devices) * devices
     places = np.arange(parts * width).reshape(parts, width)[:, hosts.share(width)]
 
@@ -121,8 +122,10 @@ def train(
         return augmented(images.sources[index], objective.preprocessing, rng), images.labels[index]
 
     def batch(step: int) -> tuple[Batch, np.ndarray]:
+        numbers = np.ravel(step * parts * width + places).tolist()
+        threads = backend.current().augmenting_threads
         pixels, labels = zip(
-            *map(example, np.ravel(step * parts * width + places).tolist()), strict=True
+            *prefetch(example, numbers, ahead=len(numbers), threads=threads), strict=True
         )
         return np.reshape(pixels, places.shape + pixels[0].shape), np.reshape(labels, places.shape)
 

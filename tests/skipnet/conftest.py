@@ -18,14 +18,14 @@ def controlled(tiny):
 
 
 class LoweredFirst:
-    """A jitted function whose first call also lowers it for TPU."""
+    """A jitted function whose first call also lowers it for TPU and CUDA."""
 
     def __init__(self, function):
         self.function, self.lowered = function, False
 
     def __call__(self, *args, **kwargs):
         if not self.lowered:
-            self.function.trace(*args, **kwargs).lower(lowering_platforms=("tpu",))
+            self.function.trace(*args, **kwargs).lower(lowering_platforms=("tpu", "cuda"))
             self.lowered = True
         return self.function(*args, **kwargs)
 
@@ -37,7 +37,7 @@ class LoweredFirst:
 
 
 @pytest.fixture(scope="session", autouse=True)
-def every_program_lowers_for_tpu():
+def every_program_lowers_for_accelerators():
     """Applies to each of skipnet's module-level jitted functions, whichever test calls it."""
     wrapped = {}
     for name, module in list(sys.modules.items()):

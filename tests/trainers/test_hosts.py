@@ -13,6 +13,8 @@ def losses(run):
 def test_two_hosts_of_two_devices_give_the_run_of_one_device(trainer, undisturbed, tmp_path):
     outs = [tmp_path / "leader", tmp_path / "follower"]
     environment = {"JAX_NUM_CPU_DEVICES": "2", "RUNKIT_CACHE": str(tmp_path)}
+    # Pods are accelerators, so this also holds their choices against the CPU's.
+    environment["RUNKIT_BACKEND"] = "accelerator"
     hosts = [
         trainer.start(out, *flags, "--json", **environment)
         for out, flags in zip(outs, joining(2), strict=True)

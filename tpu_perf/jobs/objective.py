@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from runkit import backend
 from runkit.step import Loss
 from tpu_perf.jobs.batches import Example
 from tpu_perf.model.network import Network
@@ -25,8 +26,11 @@ def batch_loss(network: Network, name: LossName) -> Loss:
 
     def loss(params: Any, batch: Example) -> Float[Array, ""]:
         each = partial(example_loss, params)
-        # Layout graphs are large enough to take one at a time, and XLA's batched scatter is slow.
-        losses = jax.lax.map(each, batch) if network.kind == "layout" else jax.vmap(each)(batch)
+        # A per-node block can fill a device by itself.
+        is_wide = network.kind == "tile" or (
+            network.is_grouped and backend.current().graphs_at_once
+        )
+        losses = jax.vmap(each)(batch) if is_wide else jax.lax.map(each, batch)
         return losses.mean()
 
     return loss

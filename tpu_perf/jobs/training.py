@@ -37,6 +37,8 @@ MIN_STEPS = 1000
 
 TRUSTS = 0, 0.125, 0.25, 0.5, 1
 PROGRAMS_TO_CHOOSE_TRUST = 5
+TAU_NOISE = 0.005
+"""Tau on a sample of 1,024 configs moves by this much between equally good weights."""
 
 
 @hosts.together()
@@ -159,6 +161,7 @@ def _fit(
         batch=batches,
         validate=validate,
         merit=validation.merit,
+        merit_noise=TAU_NOISE if network.is_grouped and settings.loss != "mse" else 0,
         in_one_shape=batches.in_one_shape,
         metadata={"programs": sorted(programs)} if network.is_grouped else {},
     )

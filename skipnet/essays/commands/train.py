@@ -16,6 +16,8 @@ describe = describe_report
 class Flags(TrainSettings, HostOptions, RecipeOptions):
     """Train a scorer, and report on essays that it never saw. The same command resumes a run."""
 
+    TO_SAVE_MEMORY = "lower --batch-size, in a new --out"
+
     data: Path | None = None
     """A CSV, TSV, xlsx or JSON Lines table of scored essays."""
     out: Path | None = None

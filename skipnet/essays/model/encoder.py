@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
+from runkit import backend
 from runkit.console import progress_bar
 from runkit.prefetch import prefetch
 from skipnet.essays.model.windows import SLOTS, Packed, Rows
@@ -29,9 +30,6 @@ from skipnet.transformer.tuning import Tuned, holding, trained_weight
 type Route = tuple[int, ...]
 """The layers that run."""
 Pooling = Literal["mean", "first"]
-
-TOKENS_PER_DEVICE = {"cpu": 1024}
-ACCELERATOR_TOKENS = 16384
 
 
 class Encoder(NamedTuple):
@@ -105,8 +103,7 @@ def in_batches(run: Callable, inputs: tuple, mesh: Mesh) -> Iterator[tuple[slice
     """Calls `run` on batches of one shape, cut from `inputs`, which start with packed `Rows`.
     Yields which rows a batch held, and their results on the host."""
     count, window = inputs[0].tokens.shape
-    tokens = TOKENS_PER_DEVICE.get(jax.default_backend(), ACCELERATOR_TOKENS)
-    size = mesh.size * max(1, tokens // window)
+    size = mesh.size * max(1, backend.current().encoding_tokens // window)
     split = NamedSharding(mesh, PartitionSpec(*mesh.axis_names))
 
     def queued(start: int) -> Any:

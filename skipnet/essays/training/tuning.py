@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from runkit import hosts
+from runkit import backend, hosts
 from runkit.epochs import shuffled
 from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
@@ -21,8 +21,6 @@ from skipnet.essays.model.windows import Packed, Rows
 from skipnet.transformer.dropout import Dropout, dropout, no_dropout
 from skipnet.transformer.tuning import Tuned, arrays_named, holding, trainable_linear
 
-TOKENS_PER_DEVICE = {"cpu": 512}
-"""In one pass. On a CPU, more would leave the cache; a step accumulates as many as it needs."""
 VALIDATION_ITEMS, VALIDATIONS = 32, 5
 _TRAINED = {"lora": r"blocks\.\d+\.\w+\.(up|down)", "full": ".*"}
 
@@ -97,7 +95,7 @@ def tune(
     network, params = trainable(reader, train.targets.shape[-1])
     devices = mesh.size * hosts.count()
     per_device = max(1, round(settings.batch_size * items / essays / devices))
-    most = TOKENS_PER_DEVICE.get(jax.default_backend(), 8192) // reader.window
+    most = backend.current().encoder_training_tokens // reader.window
     at_once = per_device if network.encoder is None else min(per_device, max(1, most))
     shape = round(per_device / at_once), at_once * devices
     share = hosts.share(shape[1])

@@ -13,6 +13,8 @@ from skipnet.lm.commands.model_flags import ModelFlags
 class Flags(Options):
     """Score and time a run, or a pretrained model, on a task."""
 
+    TO_SAVE_MEMORY = "lower --batch-size, or give --precision int8"
+
     source: ModelFlags
     data: Path
     """A file, a translation's common stem, or a folder with a dev or validation file."""

@@ -21,6 +21,8 @@ from skipnet.lm.settings import DecodeSettings
 class Flags(Options):
     """Continue a prompt, greedily by default. One prompt's text appears as it is written."""
 
+    TO_SAVE_MEMORY = "lower --max-new-tokens, or give --precision int8"
+
     source: ModelFlags
     decoding: DecodeSettings
     prompt: UseAppendAction[list[str]] = field(default_factory=list)

@@ -10,6 +10,8 @@ from runkit.command import Options, Result
 class Flags(Options):
     """Measure a run and its baselines, and write the paper's tables and figures as a page."""
 
+    TO_SAVE_MEMORY = "lower --batch-sizes"
+
     run: Path
     data: Path
     """As for evaluate."""

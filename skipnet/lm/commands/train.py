@@ -16,6 +16,8 @@ class Flags(Recipe, HostOptions, RecipeOptions):
     The same command resumes an interrupted run.
     """
 
+    TO_SAVE_MEMORY = "lower --batch-tokens or --row-tokens, or add --rematerialise, in a new --out"
+
     data: tuple[Path, ...] = ()
     """The training file or its folder; one path for all the tasks, or one for each."""
     out: Path | None = None

@@ -89,7 +89,8 @@ class TrainSettings:
     dense_rate: Positive | None = None
     """Gives the dense baseline another rate than --joint-rate."""
     batch_tokens: PositiveInt = 768
-    """In each step. Gradients accumulate over one packed row per device at a time."""
+    """In each step. Gradients accumulate over one packed row at a time on a CPU, and over up to
+    2,048 tokens on each accelerator."""
     row_tokens: PositiveInt | None = None
     """Of a packed row. By default what the longest example needs, from 256 to 1,024."""
     rematerialise: bool = False

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from runkit import hosts
+from runkit import backend, hosts
 from runkit.loop import Task, fit
 from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
@@ -54,12 +54,12 @@ class Trainer:
         # Each stage reads on from where its parents stopped.
         parents = lineage(self.settings, TWINS.get(name, name))[:-1]
         first_step = sum(map(self._steps, parents))
-        places = np.arange(self._rows_per_step).reshape(-1, self._devices)
-        share = hosts.share(self._devices)
+        places = np.arange(self._rows_per_step).reshape(-1, self._rows_at_once * self._devices)
+        share = hosts.share(places.shape[1])
 
         def batch(step: int) -> tuple[Packed, np.ndarray]:
             rows = packer.rows((first_step + step) * places.size + places[:, share].ravel())
-            groups = jax.tree.map(lambda x: x.reshape(-1, self.mesh.size, x.shape[-1]), rows)
+            groups = jax.tree.map(lambda x: x.reshape(len(places), -1, x.shape[-1]), rows)
             rng = np.random.default_rng([self.settings.seed, first_step + step])
             return groups, rng.integers(2**31, size=places.shape, dtype=np.int32)[:, share]
 
@@ -84,6 +84,13 @@ class Trainer:
     def _rows_per_step(self) -> int:
         groups = round(self.settings.batch_tokens / self.training.tokens / self._devices)
         return max(1, groups) * self._devices
+
+    @property
+    def _rows_at_once(self) -> int:
+        """On each device: as many as the back end likes, among those that divide its rows."""
+        rows = self._rows_per_step // self._devices
+        most = max(1, backend.current().microbatch_tokens // self.training.tokens)
+        return max(count for count in range(1, most + 1) if rows % count == 0)
 
     def _steps(self, name: StageName) -> int:
         epoch = self.training.rows_per_epoch / self._rows_per_step

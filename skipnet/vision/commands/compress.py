@@ -16,6 +16,8 @@ _SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
 class Flags(CompressSettings, HostOptions, RecipeOptions):
     """Prune and quantise a ResNet into RUN/model.onnx. The same command resumes a run."""
 
+    TO_SAVE_MEMORY = "lower --batch-size or --image-size, in a new --out"
+
     data: str | None = None
     """A folder with train/ and val/, each of class folders; or a tensorflow-datasets name."""
     out: Path | None = None

@@ -13,6 +13,8 @@ from runkit.text_table import table
 class Flags(Options):
     """Measure the accuracy, size and speed of a run or of a pretrained model."""
 
+    TO_SAVE_MEMORY = "lower --batch-size"
+
     data: str
     """Class folders, a folder that holds val/, or a tensorflow-datasets name."""
     run: Path | None = None

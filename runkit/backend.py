@@ -1,0 +1,103 @@
+"""Every choice that differs between XLA's CPU back end and an accelerator.
+
+A CPU is fastest on pieces that fit its caches, and on the few kernels that XLA has tuned for it.
+An accelerator is fastest on plain operations over whole batches.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from runkit.errors import UserError
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """Sizes are for one device."""
+
+    graphs_at_once: bool
+    """Whether a step's layout graphs are vectorised. On CPU, a batched scatter is slow."""
+    widest_kernel_as_matmul: int
+    """Float convolutions up to this size are done by im2col."""
+    native_int8_convolution: bool
+    """GPUs refuse most of them, and every accelerator has an int8 matmul."""
+    microbatch_images: int
+    augmenting_threads: int
+    """On CPU, more would take cores from the training step."""
+    microbatch_tokens: int
+    """Of packed rows in training. A microbatch has at least one row."""
+    prefill_tokens: int
+    """The fewest that run at full speed, so that little is rounded up."""
+    query_chunk: int
+    """Chunks bound the memory of attention's scores, and skip those that causality hides."""
+    encoding_tokens: int
+    encoder_training_tokens: int
+    """Of essays in one pass. A training step accumulates as many passes as it needs."""
+    decoding_options: Mapping[str, str]
+    """For XLA's compiler."""
+
+
+CPU = Backend(
+    graphs_at_once=False,
+    widest_kernel_as_matmul=3,
+    native_int8_convolution=True,
+    microbatch_images=8,
+    augmenting_threads=1,
+    microbatch_tokens=1,
+    prefill_tokens=128,
+    query_chunk=128,
+    encoding_tokens=1024,
+    encoder_training_tokens=512,
+    decoding_options={
+        # This pass splits every short sum into two kernels, which costs a tenth of a step.
+        "xla_disable_hlo_passes": "tree_reduction_rewriter",
+        # Otherwise a norm's sum moves to another library at 4,096 elements, and rounds otherwise.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    },
+)
+ACCELERATOR = Backend(
+    graphs_at_once=True,
+    widest_kernel_as_matmul=0,
+    native_int8_convolution=False,
+    microbatch_images=128,
+    augmenting_threads=min(16, os.cpu_count() or 1),
+    microbatch_tokens=2048,
+    prefill_tokens=2048,
+    query_chunk=1024,
+    encoding_tokens=16384,
+    encoder_training_tokens=8192,
+    decoding_options={},
+)
+BY_NAME = {"cpu": CPU, "accelerator": ACCELERATOR}
+
+
+def current() -> Backend:
+    """The choices for JAX's devices, or those that RUNKIT_BACKEND names."""
+    own = "cpu" if jax.default_backend() == "cpu" else "accelerator"
+    if (name := os.environ.get("RUNKIT_BACKEND", own)) not in BY_NAME:
+        raise UserError(f"RUNKIT_BACKEND is {name}; give {' or '.join(BY_NAME)}, or unset it")
+    return BY_NAME[name]
+
+
+class DecodingJit:
+    """`jax.jit` with `decoding_options`. Asking for the back end at import would start it."""
+
+    def __init__(self, function: Callable, **settings: Any) -> None:
+        functools.update_wrapper(self, function)
+        self._jitted = {
+            choices: jax.jit(function, compiler_options=dict(choices.decoding_options), **settings)
+            for choices in BY_NAME.values()
+        }
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._jitted[current()](*arguments, **keywords)
+
+    def trace(self, *arguments: Any, **keywords: Any) -> jax.stages.Traced:
+        return self._jitted[current()].trace(*arguments, **keywords)
+
+    def lower(self, *arguments: Any, **keywords: Any) -> jax.stages.Lowered:
+        return self.trace(*arguments, **keywords).lower()

@@ -1,0 +1,86 @@
+"""The accelerator's choices give the CPU's results, and lower for TPU and CUDA."""
+
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from runkit import backend
+from runkit.command import run_command
+from runkit.errors import UserError
+from skipnet.transformer.attention import Placement, attend
+from skipnet.transformer.checkpoint import family_of
+from skipnet.vision.resnet import convolve
+from tpu_perf import train
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Calls a function under each back end's choices, and gives the accelerator's program too."""
+
+    def run(function, *arguments):
+        results = []
+        for name in ("cpu", "accelerator"):
+            monkeypatch.setenv("RUNKIT_BACKEND", name)
+            results.append((jitted := jax.jit(partial(function)))(*arguments))
+        exported = jax.export.export(jitted, platforms=["tpu", "cuda"])(*arguments)
+        return *results, exported.mlir_module()
+
+    return run
+
+
+@pytest.mark.parametrize(("side", "stride"), [(1, 2), (3, 1), (3, 2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 2e-2)])
+def test_float_convolutions_are_native(both_ways, side, stride, dtype, tolerance):
+    def with_gradients(x, weight):
+        y, pull_back = jax.vjp(partial(convolve, stride=stride), x, weight)
+        return [part.astype(jnp.float32) for part in (y, *pull_back(jnp.cos(y / 9)))]
+
+    rng = np.random.default_rng(0)
+    arrays = (rng.normal(size=shape).astype(dtype) for shape in [(2, 9, 8, 4), (side, side, 4, 8)])
+    on_cpu, on_accelerator, program = both_ways(with_gradients, *arrays)
+    assert "stablehlo.convolution" in program and "dot_general" not in program
+    for a, b in zip(on_cpu, on_accelerator, strict=True):
+        np.testing.assert_allclose(a, b, atol=tolerance * abs(a).max())
+
+
+def test_the_int8_stem_is_an_exact_matmul(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, weight = (
+        rng.integers(-128, 128, shape, np.int8) for shape in [(2, 15, 16, 3), (7, 7, 3, 8)]
+    )
+    padded = np.pad(x.astype(int), [(0, 0), (3, 3), (3, 3), (0, 0)], constant_values=-5)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (7, 7), (1, 2))[:, ::2, ::2]
+    monkeypatch.setenv("RUNKIT_BACKEND", "accelerator")
+    stem = jax.jit(partial(convolve, stride=2, padding=-5))
+    assert np.array_equal(stem(x, weight), np.einsum("nyxchw,hwco->nyxo", windows, weight))
+    program = jax.export.export(stem, platforms=["tpu", "cuda"])(x, weight).mlir_module()
+    assert "stablehlo.convolution" not in program
+
+
+def test_attention_over_a_prompt_is_one_piece(both_ways, tiny_folder):
+    a, tokens = family_of(tiny_folder).architecture, 300
+    width = (a.heads + 2 * a.kv_heads) * a.head_width
+    projected = np.random.default_rng(0).normal(size=(2, tokens, width)).astype(np.float32)
+    placement = Placement.at(a, jnp.arange(tokens)[None], jnp.ones((2, tokens), int))
+    on_cpu, on_accelerator, program = both_ways(
+        lambda x: attend(a, x, placement, None)[0], projected
+    )
+    np.testing.assert_allclose(on_cpu, on_accelerator, atol=1e-5)
+    assert program.count("stablehlo.exponential") == 1
+
+
+def test_an_unknown_back_end_is_named(monkeypatch):
+    monkeypatch.setenv("RUNKIT_BACKEND", "npu")
+    with pytest.raises(UserError, match="cpu or accelerator"):
+        backend.current()
+
+
+def test_running_out_of_device_memory_names_the_setting_to_lower(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["train"])
+    with pytest.raises(SystemExit, match="2"):
+        run_command(train.Flags, lambda _: jnp.ones(2**46, jnp.int8).block_until_ready(), str)
+    assert "out of memory; lower --graphs-per-step" in capsys.readouterr().err.splitlines()[-1]
