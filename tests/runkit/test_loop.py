@@ -55,6 +55,13 @@ def test_keeps_the_best_weights_not_the_last(tmp_path):
     assert kept == run.read_log()[0]["validation"]
 
 
+def test_later_weights_win_when_they_are_within_noise_of_the_best(tmp_path):
+    merits = iter([1.0, 0.97, 0.94, 0.91, 0.88])
+    drifting = replace(REGRESSION, validate=lambda _: {"merit": next(merits)}, merit_noise=0.07)
+    _, outcome = run_task(tmp_path, replace(drifting, merit=lambda metrics: metrics["merit"]))
+    assert outcome["best_step"] == 120
+
+
 def test_an_interrupted_run_ends_like_an_uninterrupted_one(tmp_path):
     def failing(step):
         if step == 130:

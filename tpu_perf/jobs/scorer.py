@@ -40,10 +40,13 @@ class Scorer:
         return lambda params, _: self._score_blocks(params, blocks)
 
     def table(self, params: Any, trust: Trust, encoder: GroupEncoder) -> CostTable:
+        return CostTable.of(encoder, *self.learned(params, encoder), trust.of(encoder.program))
+
+    def learned(self, params: Any, encoder: GroupEncoder) -> tuple[float, np.ndarray]:
+        """The network's own log base cost and options' costs, before any trust is applied."""
         shape = self._graph_shapes.choose(buckets.sizes_of(encoder.graph))
         log_base, costs = self._costs(params, buckets.pad(encoder.graph, shape))
-        learned = np.asarray(costs, float)[: len(encoder.graph.owners)]
-        return CostTable.of(encoder, float(log_base), learned, trust.of(encoder.program))
+        return float(log_base), np.asarray(costs, float)[: len(encoder.graph.owners)]
 
     def _blocks(
         self, encoder: NodeEncoder | TileEncoder, configs: np.ndarray

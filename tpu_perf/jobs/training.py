@@ -147,12 +147,8 @@ def _fit(
     def validate(params: Any) -> Record:
         if not network.is_grouped:
             return validation.on_sample(params["network"], Trust())
-        tried = [
-            validation.on_sample(params["network"], Trust(trust, programs)) | {"trust": trust}
-            for trust in trusts
-        ]
-        # Tau-b would favour the prior for its ties, which a submission has to break.
-        return max(tried, key=lambda metrics: metrics["kaggle_score"] or 0)
+        trust = validation.best_trust(params["network"], trusts, programs)
+        return validation.on_sample(params["network"], Trust(trust, programs)) | {"trust": trust}
 
     task = Task(
         title=" + ".join(settings.collection) + " (simulated)" * run.description["simulated"],

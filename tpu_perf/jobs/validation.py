@@ -1,6 +1,6 @@
 """Scores the validation graphs of a run in progress. Repeated configs stay as separate rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from tpu_perf.jobs.batches import encoders_of
 from tpu_perf.jobs.report import GraphResult, ScoredRows, overall, report
 from tpu_perf.jobs.scorer import Scorer, Scores
 from tpu_perf.model.grouped.encoder import GroupEncoder
-from tpu_perf.model.grouped.table import Trust
-from tpu_perf.ranking.metrics import Metrics
+from tpu_perf.model.grouped.table import CostTable, Trust
+from tpu_perf.ranking.metrics import Metrics, kaggle_score
 
 
 class Validation:
@@ -45,6 +45,19 @@ class Validation:
             return -(metrics["runtime_error"] or 0)
         taus = [metrics.get("kendall_tau"), metrics.get("graph_only_tau")]
         return sum(tau for tau in taus if tau is not None)
+
+    def best_trust(self, params: Any, trusts: Sequence[float], trained_on: Container[str]) -> float:
+        """By Kaggle's score. Tau-b would favour the prior for its ties, which Kaggle breaks."""
+        totals = np.zeros(len(trusts))
+        for graph in self._sound if len(trusts) > 1 else ():
+            encoder, (sample, _) = self._encoders[graph][0], self._samples[graph]
+            if isinstance(encoder, GroupEncoder) and encoder.program not in trained_on:
+                learned = self._scorer.learned(params, encoder)
+                for index, trust in enumerate(trusts):
+                    scores = CostTable.of(encoder, *learned, trust).scores(sample.values)
+                    by_row = scores[sample.config_of_row]
+                    totals[index] += kaggle_score("layout", by_row, sample.runtimes) or 0
+        return trusts[totals.argmax()]
 
     def on_sample(self, params: Any, trust: Trust) -> Metrics:
         """On one block of each graph."""
