@@ -15,16 +15,16 @@ import transformers
 
 from benchmarks.common import show, timed
 from runkit import backend
-from runkit.devices import data_mesh
+from runkit.distributed.devices import data_mesh
 from runkit.settings import LoopSettings
-from runkit.step import Pace, compiled_step, initial_state
+from runkit.training.step import Schedule, compiled_step, initial_state
 from skipnet.essays.model.encoder import Encoder, encode
 from skipnet.essays.model.windows import pack
 from skipnet.lm.api import LanguageModel
-from skipnet.lm.prompts import Prompt
+from skipnet.lm.decoding.prompts import Prompt
 from skipnet.vision.api import load_model
+from skipnet.vision.compression.training import Frozen, Objective, frames_of, no_changes
 from skipnet.vision.data.images import Images
-from skipnet.vision.training import Frozen, Objective, frames_of, no_changes
 from tests.skipnet.tiny import save_tiny
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -73,7 +73,7 @@ def fine_tuning(folder, batch=128, steps=10):
 
     def ours():
         for _ in range(steps):
-            states[0], loss = step(states[0], parts, Pace())
+            states[0], loss = step(states[0], parts, Schedule())
         loss.block_until_ready()
 
     peer = peer.to(DEVICE, memory_format=torch.channels_last).eval()  # Frozen batch norm, as ours.

@@ -3,12 +3,12 @@
 import time
 
 from benchmarks.common import TPUGRAPHS, show
-from runkit.devices import data_mesh
-from runkit.step import Pace, compiled_step, initial_state
+from runkit.distributed.devices import data_mesh
+from runkit.training.step import Schedule, compiled_step, initial_state
 from tpu_perf.api import LoopSettings, ModelSettings
 from tpu_perf.data.prepared import prepare
-from tpu_perf.jobs.batches import Batches
-from tpu_perf.jobs.objective import batch_loss
+from tpu_perf.jobs.training.batches import Batches
+from tpu_perf.jobs.training.objective import batch_loss
 from tpu_perf.model.network import Network, trainable
 
 STEPS = 100
@@ -28,7 +28,7 @@ def main():
         for _ in ("compiling", "timed"):
             cpu, wall = time.process_time(), time.perf_counter()
             for number in range(STEPS):
-                state, loss = step(state, batches(number), Pace())
+                state, loss = step(state, batches(number), Schedule())
             loss.block_until_ready()
         cpu, wall = (time.process_time() - cpu) / STEPS, (time.perf_counter() - wall) / STEPS
         show("step", graphs=4, configs=configs, cpu_seconds=cpu, seconds=wall)

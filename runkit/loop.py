@@ -12,19 +12,19 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from runkit import hosts
-from runkit.checkpoints import Checkpoints
-from runkit.console import progress_bar, say
-from runkit.curves import draw_curves
-from runkit.devices import across_hosts, joined
+from runkit.cli.console import progress_bar, say
+from runkit.distributed import hosts
+from runkit.distributed.devices import across_hosts, joined
 from runkit.errors import UserError
-from runkit.interruption import deferred_interruption
 from runkit.prefetch import prefetch
-from runkit.rundir import Record, RunDirectory
-from runkit.scalars import write_scalars
 from runkit.settings import LoopSettings
-from runkit.step import Batch, Pace, Params, Scalar, compiled_step, initial_state
-from runkit.stopwatch import Stopwatch
+from runkit.storage.rundir import Record, RunDirectory
+from runkit.training.checkpoints import Checkpoints
+from runkit.training.curves import draw_curves
+from runkit.training.interruption import deferred_interruption
+from runkit.training.scalars import write_scalars
+from runkit.training.step import Batch, Params, Scalar, Schedule, compiled_step, initial_state
+from runkit.training.stopwatch import Stopwatch
 
 CHECKPOINT_SECONDS = 120
 BATCHES_AHEAD = 8
@@ -103,7 +103,9 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                 asked = time.perf_counter()
                 batch = task.in_one_shape(next(batches))
                 position.input_wait_seconds += time.perf_counter() - asked
-                pace = Pace(*np.array([position.progress(settings), settings.learning_rate], "f"))
+                pace = Schedule(
+                    *np.array([position.progress(settings), settings.learning_rate], "f")
+                )
                 state, loss = train_step(state, batch, pace)
                 losses.add(loss)
                 position.step += 1

@@ -1,6 +1,6 @@
 """skipnet SYSTEM COMMAND, or python -m skipnet SYSTEM COMMAND"""
 
-from runkit.command import run_subcommand
+from runkit.cli.command import run_subcommand
 
 COMMANDS: dict[tuple[str, ...], str] = {
     ("lm", "generate"): "write text with a model that can skip layers",

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from runkit.errors import UserError
-from runkit.rundir import Record, RunDirectory
+from runkit.storage.rundir import Record, RunDirectory
 
 _FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
 _FILES += ["chat_template.jinja", "preprocessor_config.json"]

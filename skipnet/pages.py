@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from runkit.errors import UserError
-from runkit.files import local_path, read_json, replacing, write_json
-from runkit.outputs import head_of, output_path
-from runkit.rundir import Record
+from runkit.storage.files import local_path, read_json, replacing, write_json
+from runkit.storage.outputs import head_of, output_path
+from runkit.storage.rundir import Record
 
 FORMAT_KEY, FORMAT = "skipnet_report", 1
 GENERATOR_TAG = b'<meta name="generator" content="skipnet">'

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from runkit import backend
-from runkit.command import run_command
+from runkit.cli.command import run_command
 from runkit.errors import UserError
-from skipnet.transformer.attention import Placement, attend
-from skipnet.transformer.checkpoint import family_of
-from skipnet.vision.resnet import convolve
+from skipnet.transformer.layers.attention import Placement, attend
+from skipnet.transformer.loading.checkpoint import family_of
+from skipnet.vision.model.resnet import convolve
 from tpu_perf import train
 
 

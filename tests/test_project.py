@@ -16,7 +16,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from runkit.command import Options
+from runkit.cli.command import Options
 from skipnet import extras
 from skipnet.__main__ import COMMANDS
 from tests.helpers import ROOT, command, files_of

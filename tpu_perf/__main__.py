@@ -1,6 +1,6 @@
 """tpu-perf COMMAND, which is the same as python -m tpu_perf.COMMAND"""
 
-from runkit.command import run_subcommand
+from runkit.cli.command import run_subcommand
 
 COMMANDS: dict[tuple[str, ...], str] = {
     ("train",): "train a ranker of tile or layout configs",

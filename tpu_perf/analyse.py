@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.command import Result, run_command
-from runkit.text_table import table
+from runkit.cli.command import Result, run_command
+from runkit.cli.text_table import table
 from tpu_perf.display import marked
 from tpu_perf.options import ScoreOptions
 

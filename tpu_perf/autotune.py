@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from tpu_perf.tuning.cache import TuningCache
+from tpu_perf.tuning.measuring.spaces import Tiles, space_of
+from tpu_perf.tuning.measuring.timing import Bench
 from tpu_perf.tuning.search import load_for_tuning
-from tpu_perf.tuning.spaces import Tiles, space_of
-from tpu_perf.tuning.timing import Bench
 from tpu_perf.tuning.tuner import MAX_MEASUREMENTS, Tuner
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Options, Result, run_command
-from runkit.text_table import table
+from runkit.cli.command import Options, Result, run_command
+from runkit.cli.text_table import table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,7 @@ class Flags(Options):
 
 
 def main(options: Flags) -> Result:
-    from tpu_perf.tuning.collecting import collect, programs_in
+    from tpu_perf.tuning.measuring.collecting import collect, programs_in
 
     programs = programs_in(options.programs, options.only)
     return collect(programs, options.out, options.configs, options.rounds)

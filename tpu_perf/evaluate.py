@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Result, run_command
+from runkit.cli.command import Result, run_command
 from tpu_perf.data.collection import Collection, Split
 from tpu_perf.display import describe_collections
 from tpu_perf.options import DataOptions, ScoreOptions

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.command import Options, Result, run_command
-from runkit.text_table import table
+from runkit.cli.command import Options, Result, run_command
+from runkit.cli.text_table import table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +19,7 @@ class Flags(Options):
 
 
 def main(options: Flags) -> Result:
-    from tpu_perf.jobs.featurising import featurize_file
+    from tpu_perf.tuning.featurising import featurize_file
 
     return featurize_file(options.file, options.out)
 

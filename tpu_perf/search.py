@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.command import Options, Result, run_command
+from runkit.cli.command import Options, Result, run_command
 from tpu_perf.display import marked
 
 

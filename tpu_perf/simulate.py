@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Options, Result, run_command
+from runkit.cli.command import Options, Result, run_command
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from runkit.command import HostOptions, RecipeOptions, Result, run_command
+from runkit.cli.command import HostOptions, RecipeOptions, Result, run_command
 from tpu_perf.display import describe_collections
 from tpu_perf.options import DataOptions
 from tpu_perf.settings import TrainSettings
@@ -22,7 +22,7 @@ class Flags(HostOptions, RecipeOptions, DataOptions, TrainSettings):
 
 
 def main(options: Flags) -> Result:
-    from tpu_perf.jobs.training import train
+    from tpu_perf.jobs.training.run import train
 
     settings = {field.name: getattr(options, field.name) for field in fields(TrainSettings)}
     return train(TrainSettings(**settings), options.data, options.out, extend=options.extend)

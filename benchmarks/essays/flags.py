@@ -10,8 +10,8 @@ import numpy as np
 from benchmarks.common import show
 from benchmarks.essays.inputs import fold_0
 from skipnet.essays.api import Scorer
-from skipnet.essays.model.screen import Screen
-from skipnet.essays.model.wording import Wording
+from skipnet.essays.model.screen import ValidityChecks
+from skipnet.essays.model.wording import LexicalFeatures
 
 if __name__ == "__main__":
     scorer, rng = Scorer.load(sys.argv[1]), np.random.default_rng(0)
@@ -32,14 +32,24 @@ if __name__ == "__main__":
         "another prompt's": (texts, (prompts + rng.integers(1, 8, len(texts))) % 8),
     }
     for kind, (made, under) in kinds.items():
-        show(kind, flagged=np.mean(scorer.screen.reasons(Wording.of(made, tokenizer), under) != ""))
+        show(
+            kind,
+            flagged=np.mean(
+                scorer.screen.reasons(LexicalFeatures.of(made, tokenizer), under) != ""
+            ),
+        )
 
     # A run with one prompt has no rival prompts to compare an essay with.
-    wording, rest = Wording.of(texts, tokenizer), np.delete(np.arange(len(everything)), test)
+    wording, rest = (
+        LexicalFeatures.of(texts, tokenizer),
+        np.delete(np.arange(len(everything)), test),
+    )
     rates = []
     for number, prompt in enumerate(scorer.prompts):
-        own = Wording.of(everything.texts[rest[everything.prompts[rest] == prompt]], tokenizer)
-        screen = Screen.fit(own, [np.arange(len(own.words))], tokenizer.vocabulary)
+        own = LexicalFeatures.of(
+            everything.texts[rest[everything.prompts[rest] == prompt]], tokenizer
+        )
+        screen = ValidityChecks.fit(own, [np.arange(len(own.words))], tokenizer.vocabulary)
         flagged = screen.reasons(wording, np.zeros_like(prompts)) != ""
         rates.append([flagged[prompts == number].mean(), flagged[prompts != number].mean()])
     real, others = np.transpose(rates)

@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.common import show, timed
 from benchmarks.essays.inputs import fold_0
 from skipnet.essays.api import ScoredColumns, Scorer
-from skipnet.essays.model.wording import Wording
+from skipnet.essays.model.wording import LexicalFeatures
 from skipnet.essays.report.measuring import measure
 
 TURNS = 4
@@ -26,7 +26,7 @@ def beside_transformers(scorer, essays):
     peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def peer_seconds(essays, batch_tokens):
-        windows = scorer.reader.windows(Wording.of(essays.texts, scorer.reader.tokenizer))
+        windows = scorer.reader.windows(LexicalFeatures.of(essays.texts, scorer.reader.tokenizer))
         windows = [window.tolist() for own in windows for window in own]
         print(json.dumps([windows, batch_tokens]), file=peer.stdin, flush=True)
         return float(peer.stdout.readline()), sum(map(len, windows))

@@ -12,7 +12,7 @@ from benchmarks.lm.inputs import SMALL, TEXTS, passages
 from benchmarks.unseen.programs import FILES
 from skipnet.essays.data.writing import write_csv
 from skipnet.hub import model_folder
-from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.vision.api import load_model, to_onnx
 from tpu_perf.api import write_demo_collection
 from tpu_perf.data.collection import COLLECTIONS, slug

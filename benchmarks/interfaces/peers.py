@@ -40,8 +40,8 @@ def generating_natively():
 
 def quantising():
     from benchmarks.vision.peers import peer
-    from skipnet.vision.classifier import Classifier
     from skipnet.vision.data.reading import read_dataset
+    from skipnet.vision.inference.classifier import Classifier
 
     def call():
         train, validation = read_dataset("imagenet")

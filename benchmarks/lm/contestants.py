@@ -52,7 +52,7 @@ def skipnet_run(path, setting):
 
 
 def _generating(model, voting=False):
-    from skipnet.lm.prompts import Prompt
+    from skipnet.lm.decoding.prompts import Prompt
 
     def generate(prompts, new_tokens, prefix, end):
         written = model.generate_many(

@@ -4,7 +4,7 @@ import functools
 
 from benchmarks.common import REAL_DATA
 from skipnet.hub import model_folder
-from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.loading.tokenizer import Tokenizer
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -11,8 +11,8 @@ import numpy as np
 from benchmarks.common import show, timed
 from benchmarks.lm.inputs import SMALL, passages
 from skipnet.lm.api import LanguageModel, Learned
-from skipnet.lm.engine import Engine
-from skipnet.lm.prompts import Prompt, batch_of
+from skipnet.lm.decoding.engine import Engine
+from skipnet.lm.decoding.prompts import Prompt, batch_of
 
 NEW_TOKENS = 34
 ROUNDS = 4

@@ -16,10 +16,10 @@ from benchmarks.lm.contestants import Contestant
 from benchmarks.lm.inputs import TEXTS
 from skipnet.hub import Tensors, model_folder
 from skipnet.lm.api import TrainedRun
-from skipnet.lm.evaluation import read_exam
+from skipnet.lm.runs.evaluation import read_exam
 from skipnet.lm.tasks.metrics import counts_of, score_of
-from skipnet.transformer.checkpoint import family_of
-from skipnet.transformer.families import Stored
+from skipnet.transformer.loading.checkpoint import family_of
+from skipnet.transformer.loading.families import Stored
 
 SENTENCES = 48
 ROUNDS = 2
@@ -46,9 +46,12 @@ def save_dense(run, folder):
 def main(path):
     run = TrainedRun.open(path)
     model = run.model("dense")
-    exam = read_exam(model, TEXTS / "multi30k", None, run, SENTENCES)
-    order = np.argsort([prompt.length for prompt in exam.prompts], kind="stable")
-    prompts, references = [exam.prompts[i] for i in order], [exam.references[i] for i in order]
+    eval_set = read_exam(model, TEXTS / "multi30k", None, run, SENTENCES)
+    order = np.argsort([prompt.length for prompt in eval_set.prompts], kind="stable")
+    prompts, references = (
+        [eval_set.prompts[i] for i in order],
+        [eval_set.references[i] for i in order],
+    )
     [prefix] = {prompt.prefix for prompt in prompts}
 
     with tempfile.TemporaryDirectory() as folder:
@@ -62,7 +65,7 @@ def main(path):
 
         for rows in (1, 8):
             batches = [[p.rest for p in prompts[i : i + rows]] for i in range(0, SENTENCES, rows)]
-            request = exam.max_new_tokens, prefix, model.end_tokens[0]
+            request = eval_set.max_new_tokens, prefix, model.end_tokens[0]
             for name, entry in entries.items():
                 entry(batches if name.startswith("skipnet") else batches[:1], *request)
             rounds = [
@@ -78,7 +81,7 @@ def main(path):
                     contestant=name,
                     sentences_per_second=SENTENCES / seconds,
                     tokens_per_second=sum(map(len, written)) / seconds,
-                    bleu=score_of(exam.task, counts_of(exam.task, texts, references)),
+                    bleu=score_of(eval_set.task, counts_of(eval_set.task, texts, references)),
                     same_as_float32=np.mean([a == b for a, b in zip(written, dense, strict=True)]),
                 )
         for entry in entries.values():

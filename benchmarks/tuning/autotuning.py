@@ -16,9 +16,9 @@ from benchmarks.common import show
 from benchmarks.tuning.corpus import FOLDS, TILE, defaults, write_fold
 from tpu_perf.api import Ensemble, autotune, programs_in, read_npz, train
 from tpu_perf.ranking.metrics import kendall_tau
-from tpu_perf.tuning.spaces import space_of
+from tpu_perf.tuning.measuring.spaces import space_of
+from tpu_perf.tuning.measuring.timing import Bench, time_in_turns
 from tpu_perf.tuning.surrogate import next_candidate
-from tpu_perf.tuning.timing import Bench, time_in_turns
 
 GOOD, BUDGET = 1.05, 10
 

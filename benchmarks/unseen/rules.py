@@ -8,7 +8,7 @@ from tpu_perf.model.grouped.frequency import survival_of
 from tpu_perf.model.grouped.physics import slots_of
 from tpu_perf.model.grouped.prior import prior_of
 from tpu_perf.model.per_node.links import find_links
-from tpu_perf.tuning.candidates import layouts_of
+from tpu_perf.tuning.measuring.candidates import layouts_of
 
 
 def surprise(program):

@@ -13,8 +13,8 @@ from benchmarks.common import show
 from skipnet.vision.api import Classifier, CompressedRun, in_jax, to_onnx
 from skipnet.vision.data.images import batches
 from skipnet.vision.data.reading import read_dataset
-from skipnet.vision.evaluation import accuracy, images_per_second
-from skipnet.vision.sessions import open_session
+from skipnet.vision.inference.evaluation import accuracy, images_per_second
+from skipnet.vision.inference.sessions import open_session
 
 CALIBRATIONS = {"MinMax": 128, "Percentile": 32}
 """Images for each method. Percentile keeps every activation in memory."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 
 FEWEST_FOR_QWK = 5
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import local_path
-from runkit.outputs import output_path
-from runkit.rundir import Record
+from runkit.storage.files import local_path
+from runkit.storage.outputs import output_path
+from runkit.storage.rundir import Record
 from skipnet.essays.data.grades import as_written
 from skipnet.essays.data.reading import Essays, read_essays
 from skipnet.essays.data.writing import is_scored_table, write_csv

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from runkit.console import say
-from runkit.devices import data_mesh
+from runkit.cli.console import say
+from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
-from runkit.files import local_path
-from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import parse
+from runkit.storage.files import local_path
+from runkit.storage.rundir import MANIFEST, Record, RunDirectory
 from skipnet.essays.data.grades import Grades, as_written
 from skipnet.essays.data.reading import ONLY_PROMPT, Essays
 from skipnet.essays.data.scales import (
@@ -31,8 +31,8 @@ from skipnet.essays.model.encoder import Encoder
 from skipnet.essays.model.padding import PaddingDetector
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.ridge import Examples, RidgeHead
-from skipnet.essays.model.screen import Screen
-from skipnet.essays.model.wording import Wording
+from skipnet.essays.model.screen import ValidityChecks
+from skipnet.essays.model.wording import LexicalFeatures
 from skipnet.essays.settings import ScoredColumns, TrainSettings
 from skipnet.hub import same_model
 from skipnet.settings import Precision
@@ -148,15 +148,17 @@ class Scorer:
         words = lengths_with_copies(wording, copied)
         return Scores(provisional, reasons, [scale for scale, _ in scales + unseen], words)
 
-    def _read(self, essays: Essays, prompts: np.ndarray) -> tuple[Wording, np.ndarray, Examples]:
+    def _read(
+        self, essays: Essays, prompts: np.ndarray
+    ) -> tuple[LexicalFeatures, np.ndarray, Examples]:
         """The wording without what was pasted, the share that was, and what the head sees."""
         reader = self.reader
         if not (probes := self._part("padding")):
-            wording = Wording.of(essays.texts, reader.tokenizer)
+            wording = LexicalFeatures.of(essays.texts, reader.tokenizer)
             [vectors] = reader.vectors(self._encoder, wording, [reader.routes[self._route]])
             return wording, np.zeros(len(essays)), Examples.as_written(essays, wording, vectors)
         texts, copied = CopiedText(**self._part("copied")).removed(essays.texts, prompts)
-        wording = Wording.of(texts, reader.tokenizer)
+        wording = LexicalFeatures.of(texts, reader.tokenizer)
         found = PaddingDetector(**probes).read(
             reader, self._encoder, wording, prompts, [self._route]
         )
@@ -226,8 +228,8 @@ class Scorer:
         return RidgeHead(**self._part(f"heads/{self._route}"))
 
     @cached_property
-    def screen(self) -> Screen:
-        return Screen(**self._part("screen"))
+    def screen(self) -> ValidityChecks:
+        return ValidityChecks(**self._part("screen"))
 
     def _part(self, name: str) -> dict[str, Any]:
         found = (key for key in self.arrays if key.startswith(f"{name}/"))
@@ -254,7 +256,7 @@ def prompt_numbers(essays: Essays, prompts: Sequence[str]) -> np.ndarray:
     return np.array([numbers.get(prompt, -1) for prompt in essays.prompts])
 
 
-def lengths_with_copies(wording: Wording, copied: np.ndarray) -> np.ndarray:
+def lengths_with_copies(wording: LexicalFeatures, copied: np.ndarray) -> np.ndarray:
     """For the length-only baseline, which must not be weakened by what the scorer removes."""
     return np.round(wording.lengths / np.where(copied < 1, 1 - copied, 1))
 

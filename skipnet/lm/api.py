@@ -1,12 +1,12 @@
 """skipnet.lm from Python."""
 
-from skipnet.lm.evaluation import evaluate
+from skipnet.lm.decoding.results import Classification, Generation
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.picture import draw_layers
 from skipnet.lm.report.page import write_report
-from skipnet.lm.results import Classification, Generation
-from skipnet.lm.trained import TrainedRun
-from skipnet.lm.training.pipeline import load_recipe, train
+from skipnet.lm.report.picture import draw_layers
+from skipnet.lm.runs.evaluation import evaluate
+from skipnet.lm.runs.pipeline import load_recipe, train
+from skipnet.lm.runs.trained import TrainedRun
 from skipnet.lm.training.settings import ChoiceSettings, TrainSettings
 from skipnet.transformer.policies import (
     FixedLayers,

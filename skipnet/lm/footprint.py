@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from skipnet.lm.decode import Rules, decode, first_token
-from skipnet.lm.decoder import Decoder, Layer
-from skipnet.lm.step import Cache
+from skipnet.lm.decoding.decode import SamplingParams, decode, first_token
+from skipnet.lm.decoding.step import KVCache
+from skipnet.lm.model.decoder import Decoder, Layer
 from skipnet.settings import Precision
-from skipnet.transformer.attention import KeysValues
-from skipnet.transformer.block import Block
-from skipnet.transformer.checkpoint import MakeLinear, family_of
-from skipnet.transformer.ends import Ends
 from skipnet.transformer.flat import Flat
-from skipnet.transformer.linear import Linear
+from skipnet.transformer.layers.attention import KeysValues
+from skipnet.transformer.layers.block import Block
+from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
+from skipnet.transformer.layers.linear import Linear
+from skipnet.transformer.loading.checkpoint import MakeLinear, family_of
 from skipnet.transformer.precision import cache_dtype, linear_in
 from skipnet.transformer.sharding import abstract_model_mesh, cache_sharding, module_shardings
 
@@ -53,9 +53,11 @@ def decoding_footprint(
         everywhere(jnp.int32),
         everywhere(jnp.float32),
     )
-    cache = Cache([KeysValues(stored, stored)] * a.layers, counts)
+    cache = KVCache([KeysValues(stored, stored)] * a.layers, counts)
     thresholds, ends = everywhere(jnp.float32, slots, a.layers), everywhere(jnp.int32, 1)
-    rules = Rules(thresholds, ends, integer, real, real, real, integer, counts, everywhere(bool))
+    rules = SamplingParams(
+        thresholds, ends, integer, real, real, real, integer, counts, everywhere(bool)
+    )
     states, skipped = everywhere(jnp.float32, rows, a.width), everywhere(bool, rows, a.layers)
     flat = Flat.of(decoder)
     progress = first_token.trace(flat, states, skipped, everywhere(bool, rows), rules).out_info
@@ -67,7 +69,9 @@ def blank_decoder(folder: Path, make_linear: MakeLinear, bottleneck: int = 16) -
     """The model that `folder` describes, with zeros for weights."""
     architecture, weights = family_of(folder).architecture, _Zeros(make_linear)
     layers = [Layer(Block(architecture, weights, index)) for index in range(architecture.layers)]
-    return Decoder(Ends(architecture, weights), layers).with_fresh_controllers(bottleneck)
+    return Decoder(EmbeddingsAndHead(architecture, weights), layers).with_fresh_controllers(
+        bottleneck
+    )
 
 
 def described(build: Callable[[], Any], shardings: Callable[[Any], Any]) -> Any:

@@ -9,25 +9,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
 from runkit.errors import UserError
 from runkit.settings import parse
 from skipnet.hub import read_json
-from skipnet.lm import calibration
-from skipnet.lm.decoder import Decoder, Layer
-from skipnet.lm.engine import Engine
-from skipnet.lm.prompts import Prompt, Text, batch_of, batches, check_fits, encode_prompt
-from skipnet.lm.results import Classification, Generation
-from skipnet.lm.sampling import streams_of
+from skipnet.lm.decoding import calibration
+from skipnet.lm.decoding.engine import Engine
+from skipnet.lm.decoding.generation import Writing
+from skipnet.lm.decoding.prompts import Prompt, Text, batch_of, batches, check_fits, encode_prompt
+from skipnet.lm.decoding.results import Classification, Generation
+from skipnet.lm.decoding.sampling import streams_of
+from skipnet.lm.model.decoder import Decoder, Layer
 from skipnet.lm.settings import DecodeSettings
-from skipnet.lm.writing import Writing
 from skipnet.settings import Precision
-from skipnet.transformer import checkpoint
 from skipnet.transformer.config_file import ConfigFile
+from skipnet.transformer.loading import checkpoint
+from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.policies import FixedLayers, NoSkipping, Policy, layers_in
 from skipnet.transformer.precision import linear_in
 from skipnet.transformer.sharding import model_mesh
-from skipnet.transformer.tokenizer import Tokenizer
 
 TOKENS_PER_WAIT = 256
 """The device loop returns this often, so that Ctrl-C is heard."""

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from runkit.errors import UserError
-from runkit.files import within_limit
+from runkit.storage.files import within_limit
 
 _ESCAPED = "surrogateescape"
 _AFTER_A_LETTER = re.compile(r"(?<=[A-Za-z\udcc0-\udcff])[^\0-\x7f\udc80-\udcff]+(?![a-z])")

@@ -15,8 +15,8 @@ from zipfile import BadZipFile, ZipFile
 from python_calamine import CalamineError, CalamineWorkbook
 
 from runkit.errors import UserError
-from runkit.files import within_limit
-from runkit.outputs import head_of
+from runkit.storage.files import within_limit
+from runkit.storage.outputs import head_of
 from skipnet.tables.number_formats import as_displayed, formatted, in_full, is_digit_mask
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")

@@ -7,8 +7,8 @@ from jaxtyping import Array
 
 from runkit.errors import UserError
 from skipnet.settings import Precision
-from skipnet.transformer.int8 import Int8Linear, Int8Table
-from skipnet.transformer.linear import FloatLinear, Linear
+from skipnet.transformer.layers.int8 import Int8Linear, Int8Table
+from skipnet.transformer.layers.linear import FloatLinear, Linear
 
 
 def linear_in(precision: Precision, name: str, weight: Array, bias: Array | None) -> Linear:

@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from runkit.errors import UserError
 from skipnet.settings import Precision, Tuning
-from skipnet.transformer.linear import FloatLinear, Linear
-from skipnet.transformer.lora import FrozenLinear, LoraLinear, Nf4Linear, merged
+from skipnet.transformer.layers.linear import FloatLinear, Linear
+from skipnet.transformer.layers.lora import FrozenLinear, LoraLinear, Nf4Linear, merged
 from skipnet.transformer.precision import linear_in
 
 type Tuned = dict[str, Any]

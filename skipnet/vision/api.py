@@ -1,12 +1,12 @@
 """skipnet.vision from Python."""
 
-from skipnet.vision.classifier import Classifier, Guess
-from skipnet.vision.evaluation import evaluate, in_jax
-from skipnet.vision.export import to_onnx
-from skipnet.vision.model import Model
-from skipnet.vision.pipeline import compress, load_recipe
+from skipnet.vision.compression.pipeline import compress, load_recipe
+from skipnet.vision.inference.classifier import Classifier, Guess
+from skipnet.vision.inference.evaluation import evaluate, in_jax
+from skipnet.vision.inference.export import to_onnx
+from skipnet.vision.inference.runs import CompressedRun, load_model
+from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.report.page import write_report
-from skipnet.vision.runs import CompressedRun, load_model
 from skipnet.vision.settings import CompressSettings
 
 __all__ = [

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 
-from runkit.rundir import RunDirectory
+from runkit.storage.rundir import RunDirectory
 from tests.helpers import finished, joining, start
 from tests.runkit.test_loop import run_task
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from runkit.checkpoints import Checkpoints
-from runkit.devices import data_mesh
+from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
-from runkit.rundir import RunDirectory
 from runkit.settings import LoopSettings
+from runkit.storage.rundir import RunDirectory
+from runkit.training.checkpoints import Checkpoints
 
 TRUTH = np.array([1.0, -2.0, 0.5], np.float32)
 SETTINGS = LoopSettings(steps=200, learning_rate=0.1, validations=5)

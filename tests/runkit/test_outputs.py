@@ -3,8 +3,8 @@ import os
 import pytest
 
 from runkit.errors import UserError
-from runkit.outputs import head_of, output_path
-from runkit.rundir import RunDirectory
+from runkit.storage.outputs import head_of, output_path
+from runkit.storage.rundir import RunDirectory
 
 
 def note_path(out, **options):

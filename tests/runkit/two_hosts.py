@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runkit import hosts
-from runkit.command import HostOptions, run_command
+from runkit.cli.command import HostOptions, run_command
+from runkit.distributed import hosts
 from runkit.errors import UserError
 from tests.runkit.test_loop import REGRESSION, batch, run_task
 

@@ -7,8 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from skipnet.lm.api import LanguageModel
-from skipnet.lm.engine import Engine
-from skipnet.lm.prompts import Prompt
+from skipnet.lm.decoding.engine import Engine
+from skipnet.lm.decoding.prompts import Prompt
 
 END = 256
 VOCABULARY = 260

@@ -14,11 +14,11 @@ import tensorflow_datasets as tfds
 from jaxtyping import Float, Int, Shaped
 from safetensors import numpy as safetensors
 
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
 from runkit.prefetch import prefetch
 from tpu_perf.data.collection import COLLECTIONS, kind_of, slug
 from tpu_perf.data.graph import Configs, Graph, LayoutOptions, target_seconds
-from tpu_perf.data.npz import read_npz
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.distinct import distinct, mean_by_id
 
 BLOCK_CONFIGS = 1024

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runkit.console import say
+from runkit.cli.console import say
 from runkit.errors import UserError
 from tpu_perf.data.folds import held_out_programs, program_of
 from tpu_perf.data.prepared import PreparedGraph, prepare

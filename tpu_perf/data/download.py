@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 from filelock import FileLock
 from tqdm import tqdm
 
-from runkit.console import progress_bar, say
+from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.files import PARTIAL_SUFFIX, cache_root
+from runkit.storage.files import PARTIAL_SUFFIX, cache_root
 from tpu_perf.data.collection import slug, split_folder
 
 OFFICIAL_URL = "https://storage.googleapis.com/download.tensorflow.org/data/tpu_graphs/v0"

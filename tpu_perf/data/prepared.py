@@ -17,14 +17,14 @@ from filelock import FileLock
 from google.protobuf.json_format import ParseError
 from safetensors import numpy as safetensors
 
-from runkit.console import say
+from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.files import cache_root, write_failure
-from tpu_perf.data.archive import open_archive
+from runkit.storage.files import cache_root, write_failure
 from tpu_perf.data.builder import FILES_PER_SHARD, Block, GraphEntry, Tpugraphs, graph_from_arrays
 from tpu_perf.data.collection import kind_of, slug
 from tpu_perf.data.graph import Graph
-from tpu_perf.data.ties import tied_groups
+from tpu_perf.data.reading.archive import open_archive
+from tpu_perf.data.reading.ties import tied_groups
 
 _READING = threading.Lock()  # The input thread and validation share the readers.
 _DAMAGE = RuntimeError, ValueError, LookupError, FileNotFoundError, ParseError

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runkit import hosts
-from runkit.console import say
+from runkit.cli.console import say
+from runkit.distributed import hosts
 from runkit.errors import UserError
-from runkit.files import local_path
 from runkit.settings import load_recipe
+from runkit.storage.files import local_path
 from tpu_perf.data.collection import COLLECTIONS, slug
 from tpu_perf.data.source import find_files
 from tpu_perf.jobs.submission import submit
-from tpu_perf.jobs.training import train
+from tpu_perf.jobs.training.run import train
 from tpu_perf.settings import TrainSettings
 
 

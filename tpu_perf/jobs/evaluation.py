@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from runkit.console import progress_bar, say
+from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.files import within_limit
+from runkit.storage.files import within_limit
 from tpu_perf.data.collection import COLLECTIONS, Split, is_searched, kind_of, slug
 from tpu_perf.data.folds import program_of
-from tpu_perf.data.npz import read_npz
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.source import find_files
 from tpu_perf.distinct import distinct
 from tpu_perf.jobs.own_scores import ScoreSource, one_source

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
 from runkit.errors import UserError
-from runkit.files import local_path, replacing
-from runkit.outputs import plot_path
+from runkit.storage.files import local_path, replacing
+from runkit.storage.outputs import plot_path
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, slug
-from tpu_perf.data.npz import read_npz
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.schema import OPCODE_NAMES
 from tpu_perf.data.source import find_files
 from tpu_perf.distinct import distinct

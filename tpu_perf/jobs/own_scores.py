@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from tpu_perf.data.archive import open_archive
 from tpu_perf.data.collection import COLLECTIONS
-from tpu_perf.data.npz import CONFIGS
+from tpu_perf.data.reading.archive import open_archive
+from tpu_perf.data.reading.npz import CONFIGS
 from tpu_perf.jobs.scorer import Scores
 from tpu_perf.ranking.kaggle_csv import collection_of, sample_id
 

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import parse
+from runkit.storage.rundir import MANIFEST, Record, RunDirectory
 from tpu_perf.data.collection import kind_of
 from tpu_perf.data.graph import Graph, Kind
-from tpu_perf.data.npz import read_npz
-from tpu_perf.data.ties import tied_groups
+from tpu_perf.data.reading.npz import read_npz
+from tpu_perf.data.reading.ties import tied_groups
 from tpu_perf.jobs.scorer import Scorer, Scores
 from tpu_perf.model.grouped.encoder import GroupEncoder
 from tpu_perf.model.grouped.frequency import shows_a_search

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from runkit.console import progress_bar, say
+from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.outputs import output_path
+from runkit.storage.outputs import output_path
 from tpu_perf.data.collection import COLLECTIONS, is_searched, kind_of
-from tpu_perf.data.npz import read_npz
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.source import find_files
 from tpu_perf.jobs.own_scores import ScoreSource, one_source
 from tpu_perf.jobs.scoring import Ensemble, Ranker, Runs, load_rankers, trained_on

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import replacing, within_limit
-from runkit.outputs import head_of
+from runkit.storage.files import replacing, within_limit
+from runkit.storage.outputs import head_of
 from tpu_perf.data.collection import COLLECTIONS, kind_of
 
 TILE_ENTRIES = 5

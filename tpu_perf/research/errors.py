@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from scipy import optimize, stats
 
 from runkit.errors import UserError
-from runkit.files import replacing
-from runkit.outputs import plot_path
-from runkit.rundir import Record
-from tpu_perf.data.npz import read_npz
+from runkit.storage.files import replacing
+from runkit.storage.outputs import plot_path
+from runkit.storage.rundir import Record
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.distinct import distinct, mean_by_id
 from tpu_perf.jobs.own_scores import OwnScores, ScoreSource, one_source
 from tpu_perf.jobs.report import GraphResult, ScoredRows

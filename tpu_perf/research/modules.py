@@ -13,23 +13,23 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from runkit import hosts
-from runkit.console import progress_bar
-from runkit.devices import data_mesh
+from runkit.cli.console import progress_bar
+from runkit.distributed import hosts
+from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
-from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings, as_plain, checked
+from runkit.storage.rundir import Record, RunDirectory
 from tpu_perf.data.collection import Split, kind_of
 from tpu_perf.data.dataset import Dataset
 from tpu_perf.data.graph import Graph
-from tpu_perf.data.npz import read_npz
 from tpu_perf.data.prepared import PreparedGraph
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.source import find_files
 from tpu_perf.jobs.report import GraphResult, overall, report
 from tpu_perf.jobs.scorer import Scores
-from tpu_perf.jobs.training import MIN_STEPS, digest_of
-from tpu_perf.jobs.validation import result_of, with_sound_labels
+from tpu_perf.jobs.training.run import MIN_STEPS, digest_of
+from tpu_perf.jobs.training.validation import result_of, with_sound_labels
 from tpu_perf.ranking.kaggle_csv import sample_id
 from tpu_perf.ranking.losses import Labels, graph_loss
 from tpu_perf.research.graphs import as_graphs_tuple, check_batch_shape, draw_batch, padded

@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from runkit.console import say
+from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.files import cache_root, read_json, write_json
-from runkit.rundir import Record
-from tpu_perf.tuning.correctness.outputs import Rejected
-from tpu_perf.tuning.spaces import Space, TileSpace
-from tpu_perf.tuning.timing import Bench, device_name
+from runkit.storage.files import cache_root, read_json, write_json
+from runkit.storage.rundir import Record
+from tpu_perf.tuning.measuring.correctness.outputs import Rejected
+from tpu_perf.tuning.measuring.spaces import Space, TileSpace
+from tpu_perf.tuning.measuring.timing import Bench, device_name
 from tpu_perf.tuning.tuner import MAX_MEASUREMENTS, SearchResult
 
 FORMAT = 2

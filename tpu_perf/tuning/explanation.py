@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from runkit.errors import UserError
-from runkit.files import replacing
-from runkit.outputs import plot_path
-from runkit.rundir import Record
-from tpu_perf.data.npz import read_npz
+from runkit.storage.files import replacing
+from runkit.storage.outputs import plot_path
+from runkit.storage.rundir import Record
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from tpu_perf.data.graph import Graph, Kind
-from tpu_perf.data.npz import read_npz
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
 from tpu_perf.model.states import expand
-from tpu_perf.tuning.candidates import layouts_of
+from tpu_perf.tuning.measuring.candidates import layouts_of
 
 SECONDS = 10
 

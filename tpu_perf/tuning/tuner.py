@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runkit.console import progress_bar
-from runkit.rundir import Record
+from runkit.cli.console import progress_bar
+from runkit.storage.rundir import Record
 from tpu_perf.jobs.scoring import Ranker
-from tpu_perf.tuning.correctness.outputs import Rejected
+from tpu_perf.tuning.measuring.correctness.outputs import Rejected
+from tpu_perf.tuning.measuring.spaces import MAX_TILE_CANDIDATES, Space
+from tpu_perf.tuning.measuring.timing import Bench, Call, time_in_turns
 from tpu_perf.tuning.search import best_choice
-from tpu_perf.tuning.spaces import MAX_TILE_CANDIDATES, Space
 from tpu_perf.tuning.surrogate import next_candidate
-from tpu_perf.tuning.timing import Bench, Call, time_in_turns
 
 MAX_MEASUREMENTS = 1000
 POOL = {"layout": 512, "tile": MAX_TILE_CANDIDATES}

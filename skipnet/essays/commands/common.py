@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runkit.command import Options, Result
-from runkit.text_table import table
+from runkit.cli.command import Options, Result
+from runkit.cli.text_table import table
 from skipnet.settings import Precision
 
 if TYPE_CHECKING:

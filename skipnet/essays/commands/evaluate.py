@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Result
+from runkit.cli.command import Result
 from runkit.settings import part_of
 from skipnet.essays.commands.common import RunFlags, describe_report
 from skipnet.essays.settings import ScoredColumns

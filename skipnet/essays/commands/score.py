@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tyro
 
-from runkit.command import Result
+from runkit.cli.command import Result
 from runkit.settings import part_of
 from skipnet.essays.commands.common import RunFlags
 from skipnet.essays.settings import EssayColumns

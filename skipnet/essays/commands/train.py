@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import HostOptions, RecipeOptions, Result
+from runkit.cli.command import HostOptions, RecipeOptions, Result
 from runkit.errors import UserError
 from runkit.settings import part_of
 from skipnet.essays.commands.common import describe_report

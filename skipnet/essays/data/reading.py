@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, UInt64
 
-from runkit.console import say
+from runkit.cli.console import say
 from runkit.errors import UserError
 from skipnet.essays.data.grades import Grades, grades_in, read_scores
 from skipnet.essays.settings import EssayColumns, ScoredColumns

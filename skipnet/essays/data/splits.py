@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import read_text
+from runkit.storage.files import read_text
 from skipnet.essays.data.reading import Essays
 from skipnet.tables import Table
 

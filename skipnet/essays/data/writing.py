@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from runkit.files import replacing
-from runkit.outputs import head_of
+from runkit.storage.files import replacing
+from runkit.storage.outputs import head_of
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=@+\-\uff1d\uff20\uff0b\uff0d]")
 _SIGNED_NUMBER = re.compile(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?")

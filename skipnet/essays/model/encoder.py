@@ -13,17 +13,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from runkit import backend
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
 from runkit.prefetch import prefetch
 from skipnet.essays.model.windows import SLOTS, Packed, Rows
 from skipnet.settings import Precision
-from skipnet.transformer import checkpoint
-from skipnet.transformer.attention import Placement
-from skipnet.transformer.block import Block, States
-from skipnet.transformer.dropout import Dropout, no_dropout
-from skipnet.transformer.ends import Ends
 from skipnet.transformer.flat import Flat
-from skipnet.transformer.linear import FloatLinear, Linear
+from skipnet.transformer.layers.attention import Placement
+from skipnet.transformer.layers.block import Block, States
+from skipnet.transformer.layers.dropout import Dropout, no_dropout
+from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
+from skipnet.transformer.layers.linear import FloatLinear, Linear
+from skipnet.transformer.loading import checkpoint
 from skipnet.transformer.precision import linear_in
 from skipnet.transformer.tuning import Tuned, holding, trained_weight
 
@@ -33,7 +33,7 @@ Pooling = Literal["mean", "first"]
 
 
 class Encoder(NamedTuple):
-    ends: Ends
+    ends: EmbeddingsAndHead
     blocks: list[Block]
 
     @classmethod

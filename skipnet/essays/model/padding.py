@@ -18,7 +18,7 @@ from skipnet.essays.model.encoder import Encoder, Route, in_batches
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.ridge import Examples
 from skipnet.essays.model.windows import SLOTS, Packed, Rows, pack, windows_of
-from skipnet.essays.model.wording import Wording, sentences_of
+from skipnet.essays.model.wording import LexicalFeatures, sentences_of
 from skipnet.transformer.flat import Flat
 
 PROBES = FILLER, OFF_TOPIC, SOURCE, STRAY = range(4)
@@ -41,7 +41,7 @@ class Findings(NamedTuple):
     padded: Bool[np.ndarray, "routes sentences"]
     """For the sentences of all the essays, in order."""
 
-    def examples(self, essays: Essays, wording: Wording, reader: Reader) -> list[Examples]:
+    def examples(self, essays: Essays, wording: LexicalFeatures, reader: Reader) -> list[Examples]:
         """For each route: the essays as the head must see them."""
         sentences = [sentences_of(text) for text in wording.texts]
         ends, found = np.cumsum([len(own) for own in sentences])[:-1], []
@@ -66,7 +66,7 @@ class PaddingDetector:
         self,
         reader: Reader,
         encoder: Encoder,
-        wording: Wording,
+        wording: LexicalFeatures,
         prompts: np.ndarray,
         routes: Sequence[int],
     ) -> Findings:

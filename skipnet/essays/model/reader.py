@@ -10,12 +10,12 @@ from jaxtyping import Float
 
 from skipnet.essays.model.encoder import Encoder, Pooling, Route, encode
 from skipnet.essays.model.windows import Packed, pack, windows_of
-from skipnet.essays.model.wording import Wording
+from skipnet.essays.model.wording import LexicalFeatures
 from skipnet.essays.settings import TrainSettings
 from skipnet.transformer.architecture import Architecture
-from skipnet.transformer.checkpoint import family_of
+from skipnet.transformer.loading.checkpoint import family_of
+from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.policies import NoSkipping, Policy, StaticCut, running_layers
-from skipnet.transformer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class Reader:
     def window(self) -> int:
         return min(self.settings.window, self.architecture.window)
 
-    def windows(self, wording: Wording) -> list[list[np.ndarray]]:
+    def windows(self, wording: LexicalFeatures) -> list[list[np.ndarray]]:
         most = 1 if self.settings.method == "paper" else None
         return [windows_of(tokens, self.window)[:most] for tokens in wording.tokens]
 
-    def packed(self, wording: Wording) -> Packed:
+    def packed(self, wording: LexicalFeatures) -> Packed:
         return pack(self.windows(wording), self.window)
 
     def vectors(
-        self, encoder: Encoder, wording: Wording, routes: Sequence[Route]
+        self, encoder: Encoder, wording: LexicalFeatures, routes: Sequence[Route]
     ) -> Float[np.ndarray, "routes essays width"]:
         return encode(encoder, self.packed(wording), routes, self.pooling, self.mesh)

@@ -14,7 +14,7 @@ from skipnet.essays.agreement import pearson
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import RARE_BELOW, Scale, rows_to_learn_from, rubric_rows
 from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed
-from skipnet.essays.model.wording import Wording
+from skipnet.essays.model.wording import LexicalFeatures
 
 # Penalties are relative to a vector, or a bag of tokens, of length 1.
 SURFACE_GAIN = 0.5
@@ -30,7 +30,7 @@ ENOUGH_TO_IMITATE = 200
 
 class Examples(NamedTuple):
     essays: Essays
-    wording: Wording
+    wording: LexicalFeatures
     vectors: Float[np.ndarray, "essays width"]
     penalties: Float[np.ndarray, " essays"]
     """For padding and stray marks, in standard deviations of the score."""
@@ -39,7 +39,9 @@ class Examples(NamedTuple):
     """The shares of the tokens that are padding, and stray marks."""
 
     @classmethod
-    def as_written(cls, essays: Essays, wording: Wording, vectors: np.ndarray) -> "Examples":
+    def as_written(
+        cls, essays: Essays, wording: LexicalFeatures, vectors: np.ndarray
+    ) -> "Examples":
         return cls(essays, wording, vectors, *np.zeros((3, len(essays))))
 
     def take(self, rows: np.ndarray) -> "Examples":
@@ -194,7 +196,7 @@ def imitation(
 
 
 def beyond_surface(
-    essays: Essays, wording: Wording, scales: Sequence[Scale]
+    essays: Essays, wording: LexicalFeatures, scales: Sequence[Scale]
 ) -> Float[np.ndarray, "essays columns"]:
     """Standardised scores, less what length and the like explain: what the network must learn."""
     left = np.full_like(essays.scores, np.nan)
@@ -280,7 +282,7 @@ def _gains(parts: list[Examples]) -> np.ndarray:
     return np.repeat([SURFACE_GAIN, width**-0.5], [measures, width]) / np.sqrt(variance + 1e-8)
 
 
-def _bags(wording: Wording, rarity: np.ndarray) -> sparse.csr_array:
+def _bags(wording: LexicalFeatures, rarity: np.ndarray) -> sparse.csr_array:
     """TF-IDF over which tokens occur."""
     lengths = np.sqrt(wording.pieces @ rarity**2) + 1e-9
     return sparse.diags_array(1 / lengths) @ wording.pieces @ sparse.diags_array(rarity)

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from skipnet.essays.data.scales import RARE_BELOW
 from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed, widely_used
-from skipnet.essays.model.wording import Wording
+from skipnet.essays.model.wording import LexicalFeatures
 
 MOST_REPEATED, MOST_COPIED, MOST_PADDED, MOST_STRAY = 0.25, 0.8, 0.7, 0.08
 """Shares of an essay."""
@@ -34,7 +34,7 @@ OFF_TOPIC_RATE, RIVAL_RATE = 0.01, 0.005
 
 
 @dataclass(frozen=True)
-class Screen:
+class ValidityChecks:
     """Counts of words and tokens in the training essays, without those that only a few use."""
 
     word_counts: np.ndarray
@@ -52,8 +52,8 @@ class Screen:
 
     @classmethod
     def fit(
-        cls, wording: Wording, members: Sequence[np.ndarray], vocabulary: Sequence[str]
-    ) -> "Screen":
+        cls, wording: LexicalFeatures, members: Sequence[np.ndarray], vocabulary: Sequence[str]
+    ) -> "ValidityChecks":
         """`members` holds each prompt's rows."""
         # A WordPiece vocabulary is in order of frequency, so Zipf's law gives the frequencies.
         whole = np.array([len(token) > 1 and token.isalpha() for token in vocabulary])
@@ -85,7 +85,7 @@ class Screen:
 
     def reasons(
         self,
-        wording: Wording,
+        wording: LexicalFeatures,
         prompts: np.ndarray,
         *,
         copied: np.ndarray | float = 0,
@@ -156,7 +156,7 @@ def _pairs(words: np.ndarray) -> np.ndarray:
     return words[:-1].astype(np.int64) * 1_000_003 + words[1:]
 
 
-def _whole_words(wording: Wording, usual: np.ndarray) -> sparse.csr_array:
+def _whole_words(wording: LexicalFeatures, usual: np.ndarray) -> sparse.csr_array:
     return wording.pieces @ sparse.diags_array((usual > 0).astype(np.float32))
 
 

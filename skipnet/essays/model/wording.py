@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import sparse
 
-from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.loading.tokenizer import Tokenizer
 
 REPEAT_WORDS = 8
 """A run of this many words that has been written already is a repeat."""
@@ -19,7 +19,7 @@ _SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)]*\s+|\n\s*\n\s*")
 
 
 @dataclass(frozen=True)
-class Wording:
+class LexicalFeatures:
     """Of the essays without their repeats, so that repeating gains nothing."""
 
     texts: np.ndarray
@@ -34,7 +34,7 @@ class Wording:
     """1 where an essay uses a token."""
 
     @classmethod
-    def of(cls, texts: Sequence[str] | np.ndarray, tokenizer: Tokenizer) -> "Wording":
+    def of(cls, texts: Sequence[str] | np.ndarray, tokenizer: Tokenizer) -> "LexicalFeatures":
         kept, hashes, repeated, surface = [], [], [], []
         for written in texts:
             text, words, share = without_repeats(written)
@@ -56,20 +56,22 @@ class Wording:
     def lengths(self) -> np.ndarray:
         return np.array([len(words) for words in self.words])
 
-    def take(self, rows: np.ndarray) -> "Wording":
-        return Wording(**{name: x[rows] for name, x in vars(self).items()})
+    def take(self, rows: np.ndarray) -> "LexicalFeatures":
+        return LexicalFeatures(**{name: x[rows] for name, x in vars(self).items()})
 
-    def replaced(self, rows: np.ndarray, texts: Sequence[str], tokenizer: Tokenizer) -> "Wording":
+    def replaced(
+        self, rows: np.ndarray, texts: Sequence[str], tokenizer: Tokenizer
+    ) -> "LexicalFeatures":
         """With other texts in those rows."""
         if not len(rows):
             return self
-        new, order = vars(Wording.of(texts, tokenizer)), np.arange(len(self.texts))
+        new, order = vars(LexicalFeatures.of(texts, tokenizer)), np.arange(len(self.texts))
         order[rows] = len(order) + np.arange(len(rows))
         joined = {
             name: (sparse.vstack if sparse.issparse(x) else np.concatenate)([x, new[name]])
             for name, x in vars(self).items()
         }
-        return Wording(**joined).take(order)
+        return LexicalFeatures(**joined).take(order)
 
 
 def words_of(text: str) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale, rows_to_learn_from
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from skipnet.essays.agreement import agreement, pools, qwk
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale, sorted_prompts

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from skipnet.pages import write_page
 
 ACROSS, MOST_PLOTS, MOST_LABELLED_LEVELS = 4, 24, 8

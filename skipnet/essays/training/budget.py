@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale
 from skipnet.essays.data.splits import Split
 from skipnet.essays.model.encoder import Encoder
 from skipnet.essays.model.reader import Reader
-from skipnet.essays.model.wording import Wording
+from skipnet.essays.model.wording import LexicalFeatures
 from skipnet.essays.training.probes import copies_for
 
 USABLE, MOST_FOR_READING = 0.8, 0.7
@@ -20,7 +20,7 @@ FLOAT_COST = 2.6
 PROBE_TOKENS, FEWEST_ESSAYS = 8000, 30
 
 
-def plan(reader: Reader, wording: Wording, split: Split, prompts: int) -> Record:
+def plan(reader: Reader, wording: LexicalFeatures, split: Split, prompts: int) -> Record:
     """The minutes of tuning, and the share of the essays that the heads are fitted to."""
     if (minutes := reader.settings.max_minutes) is None:
         return {"minutes": None, "share": 1}

@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from runkit.console import say
+from runkit.cli.console import say
+from runkit.distributed.hosts import on_leader
 from runkit.errors import UserError
-from runkit.hosts import on_leader
-from runkit.rundir import Record, RunDirectory
+from runkit.storage.rundir import Record, RunDirectory
 from skipnet.essays.agreement import pools, qwk
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import ANY_PROMPT, Scale, sorted_prompts
@@ -22,13 +22,13 @@ from skipnet.essays.model.padding import Findings, PaddingDetector
 from skipnet.essays.model.privacy import FEWEST_HASHED_WORDS
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.ridge import Examples, beyond_surface, fit_ridge, imitation
-from skipnet.essays.model.screen import Screen
-from skipnet.essays.model.wording import Wording, words_of
+from skipnet.essays.model.screen import ValidityChecks
+from skipnet.essays.model.wording import LexicalFeatures, words_of
 from skipnet.essays.report.baselines import fit_baselines
 from skipnet.essays.scorer import FORMAT, Head, as_arrays, lengths_with_copies, prompt_numbers
 from skipnet.essays.training import budget
 from skipnet.essays.training.probes import fit_detector
-from skipnet.essays.training.tuning import Lesson, tune
+from skipnet.essays.training.tuning import Batch, tune
 from skipnet.settings import Precision
 from skipnet.transformer.tuning import Tuned
 
@@ -59,7 +59,7 @@ class Fitting:
         candidates = self._candidates(heads)
 
         seen, rows = np.concatenate(self.split[:2]), self._seen
-        screen = Screen.fit(
+        screen = ValidityChecks.fit(
             self._wording.take(rows), self._members(rows), self.reader.tokenizer.vocabulary
         )
         hashed = [len(words_of(text)) >= FEWEST_HASHED_WORDS for text in self.essays.texts[seen]]
@@ -118,8 +118,8 @@ class Fitting:
         return self._copied.removed(self.essays.texts, prompt_numbers(self.essays, self._prompts))
 
     @cached_property
-    def _wording(self) -> Wording:
-        return Wording.of(self._own_texts[0], self.reader.tokenizer)
+    def _wording(self) -> LexicalFeatures:
+        return LexicalFeatures.of(self._own_texts[0], self.reader.tokenizer)
 
     @cached_property
     def _detector(self) -> PaddingDetector:
@@ -175,18 +175,18 @@ class Fitting:
             stage.finish(tune(self.reader, train, validation, essays, self._plan["minutes"], stage))
         return stage.best_arrays()
 
-    def _lesson(self, part: str) -> tuple[int, Lesson]:
+    def _lesson(self, part: str) -> tuple[int, Batch]:
         if self.reader.settings.tuning == "frozen":
             routes = self._examples(part)
             targets = np.vstack([from_the_middle(route.essays, self.scales) for route in routes])
-            return len(targets), Lesson.of(np.vstack([route.vectors for route in routes]), targets)
+            return len(targets), Batch.of(np.vstack([route.vectors for route in routes]), targets)
         rows = getattr(self.split, part)
         essays, wording = self.essays.take(rows), self._wording.take(rows)
         if self.reader.settings.method == "paper":
             targets = from_the_middle(essays, self.scales)
         else:
             targets = beyond_surface(essays, wording, self.scales)
-        return len(rows), Lesson.of(self.reader.packed(wording), targets)
+        return len(rows), Batch.of(self.reader.packed(wording), targets)
 
     def _examples(self, part: str, precision: Precision | None = None) -> list[Examples]:
         """For each route. One head serves every precision, so it is fitted in the fastest."""

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from runkit import settings as recipes
-from runkit.console import say
-from runkit.devices import data_mesh
+from runkit.cli.console import say
+from runkit.distributed.devices import data_mesh
+from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
-from runkit.files import local_path
-from runkit.hosts import on_leader, together
-from runkit.rundir import MANIFEST, Record, RunDirectory
 from runkit.settings import as_plain, checked
+from runkit.storage.files import local_path
+from runkit.storage.rundir import MANIFEST, Record, RunDirectory
 from skipnet.essays.data.reading import Essays, read_essays, source_texts
 from skipnet.essays.data.scales import Scale, general_scales, parse_ranges, rubric_rows, scales_of
 from skipnet.essays.data.splits import Split, listed_split, random_split
@@ -25,7 +25,7 @@ from skipnet.essays.scorer import SYSTEM, Scorer
 from skipnet.essays.settings import TrainSettings
 from skipnet.essays.training.fitting import Fitting
 from skipnet.hub import model_record
-from skipnet.transformer.checkpoint import checked_folder
+from skipnet.transformer.loading.checkpoint import checked_folder
 
 
 def load_recipe(path: str | Path) -> TrainSettings:

@@ -9,23 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from runkit import backend, hosts
-from runkit.epochs import shuffled
+from runkit import backend
+from runkit.distributed import hosts
 from runkit.loop import Task, fit
-from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
+from runkit.storage.rundir import Record, RunDirectory
+from runkit.training.epochs import shuffled
 from skipnet.essays.model.dense import DenseHead, fresh_head, trained_head
 from skipnet.essays.model.encoder import Encoder, pooled
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.windows import Packed, Rows
-from skipnet.transformer.dropout import Dropout, dropout, no_dropout
+from skipnet.transformer.layers.dropout import Dropout, dropout, no_dropout
 from skipnet.transformer.tuning import Tuned, arrays_named, holding, trainable_linear
 
 VALIDATION_ITEMS, VALIDATIONS = 32, 5
 _TRAINED = {"lora": r"blocks\.\d+\.\w+\.(up|down)", "full": ".*"}
 
 
-class Lesson(NamedTuple):
+class Batch(NamedTuple):
     """Packed rows or frozen vectors, with a target for each slot."""
 
     inputs: Rows | Float[Array, "items 1 width"]
@@ -33,7 +34,7 @@ class Lesson(NamedTuple):
     weights: Float[Array, "items slots columns"]
 
     @classmethod
-    def of(cls, inputs: Packed | np.ndarray, targets: np.ndarray) -> "Lesson":
+    def of(cls, inputs: Packed | np.ndarray, targets: np.ndarray) -> "Batch":
         """Each window learns its essay's target, so that no batch has to hold an essay whole."""
         shares: Any = 1
         if isinstance(inputs, Packed):
@@ -44,7 +45,7 @@ class Lesson(NamedTuple):
         weights = weights * len(weights) / max(weights.sum(), 1e-9)
         return cls(held, np.nan_to_num(targets).astype(np.float32), weights.astype(np.float32))  # type: ignore[arg-type]
 
-    def take(self, items: np.ndarray) -> "Lesson":
+    def take(self, items: np.ndarray) -> "Batch":
         return jax.tree.map(lambda x: x[items], self)
 
 
@@ -68,7 +69,7 @@ def squared_error(
     reader: Reader,
     tuned: Tuned,
     network: Network,
-    batch: tuple[Lesson, Int[Array, " items"] | None],
+    batch: tuple[Batch, Int[Array, " items"] | None],
     progress: Array | None = None,
 ) -> Array:
     """Averaged over the routes, so that the fast one is trained too. Dropout needs the seeds."""
@@ -85,8 +86,8 @@ def squared_error(
 
 def tune(
     reader: Reader,
-    train: Lesson,
-    validation: Lesson,
+    train: Batch,
+    validation: Batch,
     essays: int,
     minutes: float | None,
     run: RunDirectory,
@@ -101,7 +102,7 @@ def tune(
     share = hosts.share(shape[1])
     places = np.arange(math.prod(shape)).reshape(shape)[:, share]
 
-    def batch(step: int) -> tuple[Lesson, np.ndarray]:
+    def batch(step: int) -> tuple[Batch, np.ndarray]:
         counted = np.ravel(step * math.prod(shape) + places).tolist()
         chosen = [shuffled(items, settings.seed, place) for place in counted]
         seeds = np.random.default_rng([settings.seed, step]).integers(2**31, size=shape)

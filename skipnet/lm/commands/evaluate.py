@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Options, Result
+from runkit.cli.command import Options, Result
+from runkit.cli.text_table import table
 from runkit.errors import UserError
-from runkit.text_table import table
 from skipnet.lm.commands.model_flags import ModelFlags
 
 
@@ -31,7 +31,7 @@ class Flags(Options):
 def main(flags: Flags) -> Result:
     if not flags.task and not flags.source.run:
         raise UserError("give --task, such as sst2 or multi30k")
-    from skipnet.lm.evaluation import evaluate
+    from skipnet.lm.runs.evaluation import evaluate
 
     model, run = flags.source.load()
     return evaluate(

@@ -7,13 +7,13 @@ from typing import Any
 
 from tyro.conf import UseAppendAction
 
-from runkit.command import Options, Result
-from runkit.console import say
+from runkit.cli.command import Options, Result
+from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.files import read_text
 from runkit.settings import as_plain, checked
+from runkit.storage.files import read_text
 from skipnet.lm.commands.model_flags import ModelFlags
-from skipnet.lm.results import Generation, skip_ratio
+from skipnet.lm.decoding.results import Generation, skip_ratio
 from skipnet.lm.settings import DecodeSettings
 
 
@@ -44,7 +44,7 @@ def main(flags: Flags) -> Result:
     if not texts:
         raise UserError("no prompt; give --prompt TEXT or --prompt-file FILE")
     if flags.picture:
-        from skipnet.lm.picture import draw_layers, picture_path
+        from skipnet.lm.report.picture import draw_layers, picture_path
 
         source = flags.source
         picture_path(flags.picture, [*flags.prompt_file, source.calibration, source.vocabulary])

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from runkit.errors import UserError
-from runkit.files import read_text
+from runkit.storage.files import read_text
 from skipnet.lm.training.settings import StageName
 from skipnet.settings import Precision
 from skipnet.transformer import policies
 
 if TYPE_CHECKING:
     from skipnet.lm.language_model import LanguageModel
-    from skipnet.lm.trained import TrainedRun
+    from skipnet.lm.runs.trained import TrainedRun
 
 _NEEDS = {
     "none": set(),
@@ -61,7 +61,7 @@ class ModelFlags:
 
         run = None
         if self.run:
-            from skipnet.lm.trained import TrainedRun
+            from skipnet.lm.runs.trained import TrainedRun
 
             run = TrainedRun.open(self.run, self.model)
             learned: StageName | None = None if self.threshold is None else "joint"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Options, Result
+from runkit.cli.command import Options, Result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class Flags(Options):
 
 def main(flags: Flags) -> Result:
     from skipnet.lm.report.page import write_report
-    from skipnet.lm.trained import TrainedRun
+    from skipnet.lm.runs.trained import TrainedRun
 
     run = TrainedRun.open(flags.run, flags.model)
     return write_report(

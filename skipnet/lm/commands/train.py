@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import HostOptions, RecipeOptions, Result
+from runkit.cli.command import HostOptions, RecipeOptions, Result
+from runkit.cli.text_table import table
 from runkit.errors import UserError
-from runkit.text_table import table
 from skipnet.lm.training.settings import Recipe, arguments_of
 
 
@@ -29,7 +29,7 @@ class Flags(Recipe, HostOptions, RecipeOptions):
 def main(flags: Flags) -> Result:
     if flags.out is None:
         raise UserError("give --out, the folder for the run")
-    from skipnet.lm.training.pipeline import train
+    from skipnet.lm.runs.pipeline import train
 
     return train(
         data=flags.data, out=flags.out, instructions=flags.instructions, **arguments_of(flags)
@@ -37,7 +37,7 @@ def main(flags: Flags) -> Result:
 
 
 def describe(result: Result) -> str:
-    from skipnet.lm.training.choice import name_of
+    from skipnet.lm.runs.choice import name_of
 
     finished = f"finished stages: {', '.join(result['stages'])}"
     if "chosen" not in result:

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 
 _STYLES = {
     "learned": "o-",

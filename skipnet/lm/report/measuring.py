@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from runkit.console import say
-from runkit.rundir import Record
+from runkit.cli.console import say
+from runkit.storage.rundir import Record
 from skipnet.intervals import paired_interval
-from skipnet.lm.evaluation import Evaluation, read_exam
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.report.shuffling import shuffled_answers, shuffled_losses
+from skipnet.lm.runs.choice import name_of, settings_of
+from skipnet.lm.runs.evaluation import Evaluation, read_exam
+from skipnet.lm.runs.trained import THRESHOLDS, TrainedRun
 from skipnet.lm.tasks.metrics import score_of
-from skipnet.lm.trained import THRESHOLDS, TrainedRun
-from skipnet.lm.training.choice import name_of, settings_of
 from skipnet.transformer.policies import SkipDecode
 
 SKIPDECODE_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -33,13 +33,13 @@ def measure(
 ) -> Record:
     run.tuned("joint")
     chosen = name_of(run.chosen)
-    choice, exam = run.choice, read_exam(run.model("dense"), data, task, run, examples, voting)
+    choice, eval_set = run.choice, read_exam(run.model("dense"), data, task, run, examples, voting)
     main_size = choice.batch_size if choice.batch_size in batch_sizes else batch_sizes[0]
     rows: list[Record] = []
     evaluations: dict[tuple[str, int], Evaluation] = {}
 
     def take(name: str, model: LanguageModel, size: int, threshold: float | None = None) -> None:
-        evaluations[name, size] = exam.taken_by(model, size)
+        evaluations[name, size] = eval_set.taken_by(model, size)
         summary = evaluations[name, size].summary()
         speed_up = evaluations["dense", size].seconds / summary["seconds"]
         rows.append(
@@ -54,21 +54,26 @@ def measure(
             take(name, model, size, threshold)
         layers = model.engine.architecture.layers
         # SkipDecode reads a prompt whole, so on a classification it is the dense model.
-        for share in SKIPDECODE_SHARES if name == "dense" and not exam.task.words else ():
+        for share in SKIPDECODE_SHARES if name == "dense" and not eval_set.task.words else ():
             take(
                 f"skipdecode {share}",
                 model.using(SkipDecode(min(share, 1 - 2 / layers))),
                 main_size,
             )
         if name == "learned 0.5":
-            own = evaluations.get((name, 1)) or exam.taken_by(model, 1)
-            shuffled, losses = shuffled_answers(exam, model, own), shuffled_losses(run, exam, model)
+            own = evaluations.get((name, 1)) or eval_set.taken_by(model, 1)
+            shuffled, losses = (
+                shuffled_answers(eval_set, model, own),
+                shuffled_losses(run, eval_set, model),
+            )
 
     def against(other: Evaluation, learned: Evaluation) -> Record:
         return {
             "learned": {key: learned.summary()[key] for key in _KEPT[:2]},
             "other": {key: other.summary()[key] for key in _KEPT[:2]},
-            "interval": paired_interval(partial(score_of, exam.task), learned.counts, other.counts),
+            "interval": paired_interval(
+                partial(score_of, eval_set.task), learned.counts, other.counts
+            ),
         }
 
     paired = {"its own masks, shuffled across inputs (batch 1)": against(shuffled, own)}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runkit.errors import UserError
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from skipnet.lm.report.figures import draw_figures
 from skipnet.lm.report.measuring import measure
-from skipnet.lm.trained import SHORTLIST, TrainedRun
+from skipnet.lm.runs.trained import SHORTLIST, TrainedRun
 from skipnet.pages import page_path, write_page
 
 

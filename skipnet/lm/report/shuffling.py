@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from skipnet.hub import model_folder
 from skipnet.intervals import paired_interval
-from skipnet.lm.evaluation import Evaluation, Exam
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.trained import TrainedRun
+from skipnet.lm.runs.evaluation import EvalSet, Evaluation
+from skipnet.lm.runs.trained import TrainedRun
 from skipnet.lm.training.objectives import predict
 from skipnet.lm.training.packing import Encoded, Packer, row_length
 from skipnet.lm.training.tunable import load_tunable
@@ -28,23 +28,23 @@ class Replay:
         return np.where([*first, *np.resize(later, (passes - 1, layers))], SKIP, RUN)
 
 
-def shuffled_answers(exam: Exam, model: LanguageModel, own: Evaluation) -> Evaluation:
-    donors = np.random.default_rng(0).permutation(len(exam.prompts))
+def shuffled_answers(eval_set: EvalSet, model: LanguageModel, own: Evaluation) -> Evaluation:
+    donors = np.random.default_rng(0).permutation(len(eval_set.prompts))
     answers = [
-        exam.answer(model.using(Replay(own.answers[donor].skipped)), [prompt], 1)[0]
-        for prompt, donor in zip(exam.prompts, donors.tolist(), strict=True)
+        eval_set.answer(model.using(Replay(own.answers[donor].skipped)), [prompt], 1)[0]
+        for prompt, donor in zip(eval_set.prompts, donors.tolist(), strict=True)
     ]
-    return Evaluation(exam.task, exam.references, answers, own.seconds)
+    return Evaluation(eval_set.task, eval_set.references, answers, own.seconds)
 
 
-def shuffled_losses(run: TrainedRun, exam: Exam, model: LanguageModel) -> Record:
+def shuffled_losses(run: TrainedRun, eval_set: EvalSet, model: LanguageModel) -> Record:
     """Nats per reference token, which show a far smaller gap than a score can.
 
     Prompts swap masks with prompts, and answer tokens with answer tokens.
     """
     encoded = [
         Encoded(prompt, (*model.tokenizer.encode(answer), model.end_tokens[0]))
-        for prompt, answer in zip(exam.prompts, exam.references, strict=True)
+        for prompt, answer in zip(eval_set.prompts, eval_set.references, strict=True)
     ]
     tokens = max(row_length(encoded), *(example.length for example in encoded))
     rows = Packer(encoded, tokens, seed=0).first_rows(math.inf)

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from runkit.errors import UserError
-from runkit.files import read_text
+from runkit.storage.files import read_text
 from skipnet.tables import Row
 
 # train.de, generaltest2023.en-de.src.en, generaltest2023.en-de.ref.refA.de, dev2010.en-de.de.xml

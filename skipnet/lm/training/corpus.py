@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.console import say
+from runkit.cli.console import say
 from runkit.errors import UserError
-from skipnet.lm.prompts import encode_prompt
+from skipnet.lm.decoding.prompts import encode_prompt
 from skipnet.lm.tasks.holdout import hold_out
 from skipnet.lm.tasks.reading import read_examples, with_labels_of
 from skipnet.lm.tasks.task import BUILT_IN, Example, Task, task_named
 from skipnet.lm.training.packing import Encoded, Packer, row_length
 from skipnet.lm.training.settings import TrainSettings
-from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.loading.tokenizer import Tokenizer
 
 type Examples = list[tuple[Task, list[Example]]]
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from skipnet.lm.calibration import divergence, least_useful_layers
-from skipnet.lm.controller import FRESH_LOGIT, unit_sized
+from skipnet.lm.decoding.calibration import divergence, least_useful_layers
+from skipnet.lm.model.controller import FRESH_LOGIT, unit_sized
 from skipnet.lm.training.objectives import Outcome, predict
 from skipnet.lm.training.packing import Packer
 from skipnet.lm.training.settings import TrainSettings

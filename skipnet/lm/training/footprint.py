@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from runkit.settings import LoopSettings
-from runkit.step import Pace, accumulating_step, initial_state
+from runkit.training.step import Schedule, accumulating_step, initial_state
+from skipnet.lm.decoding.prompts import Prompt
 from skipnet.lm.footprint import blank_decoder, described, gigabytes_per_device
-from skipnet.lm.prompts import Prompt
 from skipnet.lm.training.packing import ROW_TOKENS, Encoded, Packer
 from skipnet.lm.training.settings import StageName, TrainSettings
 from skipnet.lm.training.stages import stages_of
@@ -52,5 +52,5 @@ def training_footprint(
     step = accumulating_step(
         stage_loss(stage, settings, model.ends.architecture.layers), loop, mesh
     )
-    exported = jax.export.export(step, platforms=["tpu"])(model, state, batch, Pace())
+    exported = jax.export.export(step, platforms=["tpu"])(model, state, batch, Schedule())
     return TrainingFootprint(gigabytes_per_device(model), gigabytes_per_device(state), exported)

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from skipnet.lm.calibration import divergence
-from skipnet.lm.forced import Exploration, Trace, forced_pass
+from skipnet.lm.decoding.calibration import divergence
+from skipnet.lm.model.teacher_forcing import Exploration, Trace, forced_pass
 from skipnet.lm.training.packing import Packed
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.lm.training.tunable import Tunable
-from skipnet.transformer.attention import SHARED
+from skipnet.transformer.layers.attention import SHARED
 from skipnet.transformer.policies import RUN, SKIP
 
 TARGET_PULL = 60.0

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from runkit.epochs import shuffled
-from skipnet.lm.forced import Rows
-from skipnet.lm.prompts import Prompt, bucket
-from skipnet.transformer.attention import SHARED
+from runkit.training.epochs import shuffled
+from skipnet.lm.decoding.prompts import Prompt, bucket
+from skipnet.lm.model.teacher_forcing import Rows
+from skipnet.transformer.layers.attention import SHARED
 
 PADDING = -1
 ROW_TOKENS = 256, 1024

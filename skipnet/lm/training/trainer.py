@@ -11,10 +11,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from runkit import backend, hosts
+from runkit import backend
+from runkit.distributed import hosts
 from runkit.loop import Task, fit
-from runkit.rundir import Record, RunDirectory
 from runkit.settings import LoopSettings
+from runkit.storage.rundir import Record, RunDirectory
 from skipnet.lm.training.first_gates import calibrated_gates
 from skipnet.lm.training.objectives import Objectives, predict
 from skipnet.lm.training.packing import Packed, Packer

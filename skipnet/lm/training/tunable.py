@@ -8,13 +8,13 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from skipnet.lm.decoder import Decoder, Layer
-from skipnet.lm.forced import stacked
+from skipnet.lm.model.decoder import Decoder, Layer
+from skipnet.lm.model.teacher_forcing import stacked
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.settings import Precision, Tuning
-from skipnet.transformer import checkpoint
-from skipnet.transformer.ends import Ends
-from skipnet.transformer.linear import Linear
+from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
+from skipnet.transformer.layers.linear import Linear
+from skipnet.transformer.loading import checkpoint
 from skipnet.transformer.precision import linear_in
 from skipnet.transformer.sharding import module_shardings
 from skipnet.transformer.tuning import (
@@ -35,7 +35,7 @@ _GROUPS = {
 
 
 class Tunable(NamedTuple):
-    ends: Ends
+    ends: EmbeddingsAndHead
     layers: Layer
 
     @classmethod

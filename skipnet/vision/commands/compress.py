@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import HostOptions, RecipeOptions, Result
+from runkit.cli.command import HostOptions, RecipeOptions, Result
+from runkit.cli.text_table import table
 from runkit.errors import UserError
 from runkit.settings import part_of
-from runkit.text_table import table
 from skipnet.vision.settings import CompressSettings
 
 _SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
@@ -29,7 +29,7 @@ class Flags(CompressSettings, HostOptions, RecipeOptions):
 def main(flags: Flags) -> Result:
     if flags.data is None or flags.out is None:
         raise UserError("give --data, the images, and --out, the folder for the run")
-    from skipnet.vision.pipeline import compress
+    from skipnet.vision.compression.pipeline import compress
 
     return compress(part_of(flags, CompressSettings), flags.data, flags.out, judge=flags.judge)
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from runkit.command import Options, Result
+from runkit.cli.command import Options, Result
+from runkit.cli.text_table import table
 from runkit.errors import UserError
-from runkit.text_table import table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,8 @@ class Flags(Options):
 def main(flags: Flags) -> Result:
     if (flags.run is None) == (flags.model is None) or (flags.dense and not flags.run):
         raise UserError("give either --model NAME or --run RUN; --dense needs a run")
-    from skipnet.vision.evaluation import evaluate
-    from skipnet.vision.runs import CompressedRun
+    from skipnet.vision.inference.evaluation import evaluate
+    from skipnet.vision.inference.runs import CompressedRun
 
     run = flags.run and CompressedRun.open(flags.run)
     model = run.dense() if run and flags.dense else str(flags.run or flags.model)

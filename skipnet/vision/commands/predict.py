@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.command import Options, Result
+from runkit.cli.command import Options, Result
 from runkit.errors import UserError
 
 
@@ -26,8 +26,8 @@ class Flags(Options):
 def main(flags: Flags) -> Result:
     if (flags.run is None) == (flags.model is None):
         raise UserError("give either --run RUN or --model NAME")
-    from skipnet.vision.classifier import Classifier
     from skipnet.vision.data.reading import image_files
+    from skipnet.vision.inference.classifier import Classifier
 
     files = [
         file for path in flags.images for file in (image_files(path) if path.is_dir() else [path])
@@ -37,8 +37,8 @@ def main(flags: Flags) -> Result:
     if flags.run:
         classifier = Classifier.open(flags.run)
     else:
-        from skipnet.vision.export import to_onnx
-        from skipnet.vision.runs import load_model
+        from skipnet.vision.inference.export import to_onnx
+        from skipnet.vision.inference.runs import load_model
 
         classifier = Classifier.of_onnx(to_onnx(load_model(str(flags.model))))
     return {

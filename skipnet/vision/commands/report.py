@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.command import Options, Result
-from runkit.text_table import table
+from runkit.cli.command import Options, Result
+from runkit.cli.text_table import table
 
 _SHOWN = ("top1", "top5", "megabytes", "milliseconds", "images_per_second", "memory_megabytes")
 

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from runkit import hosts
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
+from runkit.distributed import hosts
 from runkit.prefetch import prefetch
 from skipnet.vision.data.images import THREADS, Images
 from skipnet.vision.data.pictures import Source, open_picture

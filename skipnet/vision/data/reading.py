@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runkit.console import say
+from runkit.cli.console import say
 from runkit.errors import UserError
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.labels import class_key

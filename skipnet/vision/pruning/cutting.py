@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from skipnet.vision.graph import (
+from skipnet.vision.model.graph import (
     HEAD,
     IMAGE,
     Graph,
@@ -17,8 +17,8 @@ from skipnet.vision.graph import (
     spaces,
     without_block,
 )
+from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.pruning.importance import Importance
-from skipnet.vision.resnet import ResNet
 from skipnet.vision.settings import Budget
 
 WIDTH_STEP = 16

@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from scipy.linalg.lapack import dpstrf
 
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
 from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
-from skipnet.vision.distances import TEMPERATURE, divergence
-from skipnet.vision.graph import (
+from skipnet.vision.model.checkpoint import Model
+from skipnet.vision.model.distances import TEMPERATURE, divergence
+from skipnet.vision.model.graph import (
     HEAD,
     IMAGE,
     Node,
@@ -25,8 +26,7 @@ from skipnet.vision.graph import (
     unpooled,
     walk,
 )
-from skipnet.vision.model import Model
-from skipnet.vision.resnet import Maps, ResNet, apply
+from skipnet.vision.model.resnet import Maps, ResNet, apply
 
 COMPOUNDING = 2
 """Channels removed together do about this much more harm than the sum of their estimates."""

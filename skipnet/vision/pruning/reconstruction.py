@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
 from skipnet.vision.data.images import Images
-from skipnet.vision.graph import IMAGE, Graph, Node, needed_after, spaces, unpooled
-from skipnet.vision.model import Model
+from skipnet.vision.model.checkpoint import Model
+from skipnet.vision.model.graph import IMAGE, Graph, Node, needed_after, spaces, unpooled
+from skipnet.vision.model.resnet import Maps, ResNet, apply
 from skipnet.vision.pruning.cutting import Cut, removed
 from skipnet.vision.pruning.least_squares import Rows, refit
-from skipnet.vision.resnet import Maps, ResNet, apply
 
 MOST_ROWS, ROWS_PER_INPUT = 24_000, 64
 """Positions on which a layer is fitted."""

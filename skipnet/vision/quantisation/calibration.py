@@ -10,10 +10,10 @@ import numpy as np
 
 from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
-from skipnet.vision.graph import FEATURES, HEAD, IMAGE, convolutions
-from skipnet.vision.model import Model
-from skipnet.vision.quantisation.grids import Grid, Quantisation
-from skipnet.vision.resnet import Maps, ResNet
+from skipnet.vision.model.checkpoint import Model
+from skipnet.vision.model.graph import FEATURES, HEAD, IMAGE, convolutions
+from skipnet.vision.model.grids import Quantisation, QuantParams
+from skipnet.vision.model.resnet import Maps, ResNet
 
 SAMPLED_VALUES = 8192
 """Of each output in each batch."""
@@ -67,18 +67,18 @@ def calibrate(
     return Quantisation(weights, activations, means)
 
 
-def weight_grid(weight: np.ndarray, bits: int, floor: np.ndarray | float = 0) -> Grid:
+def weight_grid(weight: np.ndarray, bits: int, floor: np.ndarray | float = 0) -> QuantParams:
     """`floor` keeps a nearly dead filter's scale large enough for its bias."""
     matrix = weight.reshape(-1, weight.shape[-1])
-    widest = np.abs(matrix).max(0) / Grid.signed(np.ones(()), bits).high
+    widest = np.abs(matrix).max(0) / QuantParams.signed(np.ones(()), bits).high
     shares = WEIGHT_SHARES[: 1 if bits == 8 else None]
     scales = np.maximum(shares[:, None] * widest, np.maximum(floor, 1e-12))
-    grids = (Grid.signed(scale, bits) for scale in scales)
+    grids = (QuantParams.signed(scale, bits) for scale in scales)
     errors = [np.square(grid.values(grid.integers(matrix)) - matrix).sum(0) for grid in grids]
-    return Grid.signed(scales[np.argmin(errors, axis=0), np.arange(len(widest))], bits)
+    return QuantParams.signed(scales[np.argmin(errors, axis=0), np.arange(len(widest))], bits)
 
 
-def activation_grid(seen: Observed, bits: int) -> Grid:
+def activation_grid(seen: Observed, bits: int) -> QuantParams:
     """Moves each end of the range in turn, which also fits the zero point."""
     low, high = min(seen.extremes.min(), 0), max(seen.extremes.max(), 1e-6)
     counts, edges = np.histogram(seen.sample, BINS, (low, high))
@@ -98,10 +98,10 @@ def activation_grid(seen: Observed, bits: int) -> Grid:
     return _grid_over(*best, bits)
 
 
-def _grid_over(low: float, high: float, bits: int) -> Grid:
+def _grid_over(low: float, high: float, bits: int) -> QuantParams:
     steps = 2**bits - 1
     scale = (high - low) / steps
-    return Grid(*map(np.float32, (scale, round(-low / scale), 0, steps)))
+    return QuantParams(*map(np.float32, (scale, round(-low / scale), 0, steps)))
 
 
 def _with_margin(extremes: np.ndarray) -> tuple[float, float]:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int8, Int32
 
-from skipnet.vision.graph import IMAGE, Graph, Node, convolutions, walk
-from skipnet.vision.quantisation.grids import Grid, Quantisation
-from skipnet.vision.resnet import Maps, ResNet, convolve, max_pool
+from skipnet.vision.model.graph import IMAGE, Graph, Node, convolutions, walk
+from skipnet.vision.model.grids import Quantisation, QuantParams
+from skipnet.vision.model.resnet import Maps, ResNet, convolve, max_pool
 
 SHIFT = 128
 """Activations count from 0 to 255, but XLA multiplies signed bytes."""
@@ -40,7 +40,7 @@ def integer_convs(network: ResNet, quantisation: Quantisation) -> dict[str, Inte
 
 @partial(jax.jit, static_argnums=0)
 def integer_logits(
-    graph: Graph, convs: dict[str, IntegerConv], grids: dict[str, Grid], images: Maps
+    graph: Graph, convs: dict[str, IntegerConv], grids: dict[str, QuantParams], images: Maps
 ) -> Float[Array, "images classes"]:
     """int8 products with int32 sums. Only the rescaling between layers is in float32."""
 

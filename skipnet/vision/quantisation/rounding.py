@@ -7,9 +7,9 @@ places in place of a measured Hessian. It needs no images.
 import numpy as np
 from jaxtyping import Float
 
-from skipnet.vision.graph import IMAGE, convolutions
-from skipnet.vision.quantisation.grids import Grid, Quantisation
-from skipnet.vision.resnet import ResNet
+from skipnet.vision.model.graph import IMAGE, convolutions
+from skipnet.vision.model.grids import Quantisation, QuantParams
+from skipnet.vision.model.resnet import ResNet
 
 PIXEL_CORRELATION, MAP_CORRELATION = 0.9, 0.6
 """Between neighbours in an image, and in a layer's output."""
@@ -29,7 +29,7 @@ def with_compensated_rounding(network: ResNet, quantisation: Quantisation) -> Re
     return ResNet(network.graph, arrays)
 
 
-def compensated(weight: Weight, grid: Grid, correlation: float) -> Weight:
+def compensated(weight: Weight, grid: QuantParams, correlation: float) -> Weight:
     """The taps that are still to be rounded take up each tap's error."""
     places = np.arange(len(weight))
     along = correlation ** np.abs(places[:, None] - places)

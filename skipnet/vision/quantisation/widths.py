@@ -5,13 +5,13 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from runkit.console import progress_bar
+from runkit.cli.console import progress_bar
 from skipnet.vision.data.images import Images
-from skipnet.vision.distances import divergence
-from skipnet.vision.model import Model, logits_of
+from skipnet.vision.model.checkpoint import Model, logits_of
+from skipnet.vision.model.distances import divergence
+from skipnet.vision.model.grids import rounded_network
+from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.quantisation.calibration import ALWAYS_8_BITS, calibrate
-from skipnet.vision.quantisation.grids import rounded_network
-from skipnet.vision.resnet import ResNet
 
 SENSITIVITY_IMAGES = 24
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from skipnet.vision.classifier import Classifier
+from skipnet.vision.inference.classifier import Classifier
 
 
 def memory_megabytes(file: Path) -> float:

@@ -8,16 +8,16 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from runkit.errors import UserError
-from runkit.rundir import Record
+from runkit.storage.rundir import Record
 from skipnet.intervals import paired_interval
 from skipnet.pages import page_path, write_page
-from skipnet.vision.classifier import BATCH_SIZE, ONNX_FILE, Classifier
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_images
-from skipnet.vision.evaluation import accuracy, images_per_second
-from skipnet.vision.export import to_onnx
+from skipnet.vision.inference.classifier import BATCH_SIZE, ONNX_FILE, Classifier
+from skipnet.vision.inference.evaluation import accuracy, images_per_second
+from skipnet.vision.inference.export import to_onnx
+from skipnet.vision.inference.runs import CompressedRun
 from skipnet.vision.report.memory import memory_megabytes
-from skipnet.vision.runs import CompressedRun
 
 TIMING_ROUNDS = 6
 

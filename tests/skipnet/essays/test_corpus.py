@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from runkit.errors import UserError
-from runkit.tensor_file import load_tensors, save_tensors
+from runkit.storage.tensor_file import load_tensors, save_tensors
 from skipnet.essays.api import Scorer, evaluate, qwk, score_file, train
 from skipnet.essays.data.writing import write_csv
 from tests.skipnet.essays.small import COMMON, TOPICS, essay

@@ -6,20 +6,20 @@ import pytest
 import torch
 import transformers
 
-from runkit.devices import data_mesh
+from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.settings import LoopSettings
-from runkit.step import Pace, accumulating_step, initial_state
+from runkit.training.step import Schedule, accumulating_step, initial_state
 from skipnet.essays.model.encoder import Encoder, encode, window_vectors
 from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.windows import SLOTS, pack, windows_of
 from skipnet.essays.settings import TrainSettings
-from skipnet.essays.training.tuning import Lesson, squared_error, trainable
+from skipnet.essays.training.tuning import Batch, squared_error, trainable
 from skipnet.hub import model_folder
-from skipnet.transformer.checkpoint import family_of
-from skipnet.transformer.dropout import dropout
 from skipnet.transformer.flat import Flat
-from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.layers.dropout import dropout
+from skipnet.transformer.loading.checkpoint import family_of
+from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.tuning import holding
 from tests.skipnet.essays.small import save_tiny
 
@@ -84,10 +84,10 @@ def test_the_step_lowers_for_tpu_and_its_weights_carry_over_to_scoring(tuning, b
     reader = Reader.open(bert_folder, settings, mesh)
     network, params = trainable(reader, 1)
     packed = pack(random_essays([46, 30], 48), 48)
-    batch = Lesson.of(packed, np.ones((2, 1))).take(np.array([[0, 1]])), np.zeros((1, 2), np.int32)
+    batch = Batch.of(packed, np.ones((2, 1))).take(np.array([[0, 1]])), np.zeros((1, 2), np.int32)
     step = accumulating_step(partial(squared_error, reader), LoopSettings(), mesh)
     state = initial_state(params, LoopSettings())
-    exported = jax.export.export(step, platforms=["tpu"])(network, state, batch, Pace())
+    exported = jax.export.export(step, platforms=["tpu"])(network, state, batch, Schedule())
     assert exported.platforms == ("tpu",)
 
     rng = np.random.default_rng(0)

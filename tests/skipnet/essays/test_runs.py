@@ -121,7 +121,7 @@ def test_an_interrupted_run_resumes_and_another_is_refused(
 
     settings = replace(essay_settings, tuning="frozen", max_minutes=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fitting.Screen, "fit", interrupt)
+        patch.setattr(fitting.ValidityChecks, "fit", interrupt)
         train(settings, essay_file, tmp_path)
     # A damaged cache is made again, and the others are reused.
     [cache] = tmp_path.glob("stages/vectors_*validation_int8/best.safetensors")

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from skipnet.essays.data.splits import listed_split
-from skipnet.essays.model.screen import Screen
-from skipnet.essays.model.wording import Wording, without_repeats
+from skipnet.essays.model.screen import ValidityChecks
+from skipnet.essays.model.wording import LexicalFeatures, without_repeats
 from skipnet.essays.settings import TrainSettings
 from skipnet.hub import model_folder
-from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.loading.tokenizer import Tokenizer
 
 TEXT = "Dogs bark, and cats do not; that is how I tell them apart. Birds don't bark either."
 
@@ -32,10 +32,12 @@ def test_on_asap_real_essays_pass_and_others_are_flagged(asap, asap_file):
     tokenizer, rng = Tokenizer(model_folder(TrainSettings.model)), np.random.default_rng(0)
     prompts = new.prompts.astype(int) - 1
     members = [np.flatnonzero(known.prompts == prompt) for prompt in "12345678"]
-    screen = Screen.fit(Wording.of(known.texts, tokenizer), members, tokenizer.vocabulary)
+    screen = ValidityChecks.fit(
+        LexicalFeatures.of(known.texts, tokenizer), members, tokenizer.vocabulary
+    )
 
     def reasons(texts, prompts=prompts):
-        return screen.reasons(Wording.of(texts, tokenizer), prompts)
+        return screen.reasons(LexicalFeatures.of(texts, tokenizer), prompts)
 
     salads = [" ".join(rng.permutation(text.split())) for text in new.texts]
     others = (prompts + rng.integers(1, 8, len(prompts))) % 8

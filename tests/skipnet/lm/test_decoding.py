@@ -9,8 +9,8 @@ import transformers
 
 from runkit.errors import UserError
 from skipnet.lm.api import FixedLayers, LanguageModel, Learned
-from skipnet.lm.prompts import batch_of
-from skipnet.lm.sampling import sample
+from skipnet.lm.decoding.prompts import batch_of
+from skipnet.lm.decoding.sampling import sample
 from tests.skipnet.tiny import END, random_prompts
 
 # Many end tokens make rows end early, and at different times.

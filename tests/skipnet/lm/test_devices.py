@@ -13,7 +13,7 @@ SHARDED = """
 import json, sys, jax
 jax.config.update("jax_num_cpu_devices", 4)
 from skipnet.lm.api import LanguageModel, SkipDecode
-from skipnet.lm.prompts import batch_of
+from skipnet.lm.decoding.prompts import batch_of
 
 def share(tree):
     arrays = jax.tree.leaves(tree)

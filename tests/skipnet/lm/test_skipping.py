@@ -7,13 +7,13 @@ import torch
 import transformers
 
 from runkit.errors import UserError
-from runkit.stopwatch import Stopwatch
+from runkit.training.stopwatch import Stopwatch
 from skipnet.lm.api import FixedLayers, LanguageModel, Learned, NoSkipping, SkipDecode, StaticCut
-from skipnet.lm.engine import Engine
-from skipnet.lm.forced import Rows, forced_pass, stacked
-from skipnet.lm.prefill import last_states
-from skipnet.lm.prompts import Prompt, batch_of
-from skipnet.lm.step import step
+from skipnet.lm.decoding.engine import Engine
+from skipnet.lm.decoding.prefill import last_states
+from skipnet.lm.decoding.prompts import Prompt, batch_of
+from skipnet.lm.decoding.step import step
+from skipnet.lm.model.teacher_forcing import Rows, forced_pass, stacked
 from skipnet.transformer.policies import RUN, SKIP, threshold_table
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny, with_random_controllers
 

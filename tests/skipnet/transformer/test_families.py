@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from runkit.errors import UserError
 from skipnet.lm.api import LanguageModel, TrainSettings, train
-from skipnet.lm.prompts import batch_of
-from skipnet.transformer.checkpoint import family_of
+from skipnet.lm.decoding.prompts import batch_of
+from skipnet.transformer.loading.checkpoint import family_of
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny
 
 

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from skipnet.transformer.int8 import Int8Linear, Int8Table, hadamard
-from skipnet.transformer.linear import FloatLinear, product
-from skipnet.transformer.lora import NF4_LEVELS, LoraLinear, Nf4Linear, merged
+from skipnet.transformer.layers.int8 import Int8Linear, Int8Table, hadamard
+from skipnet.transformer.layers.linear import FloatLinear, product
+from skipnet.transformer.layers.lora import NF4_LEVELS, LoraLinear, Nf4Linear, merged
 
 
 def normal(*shape, seed=0):

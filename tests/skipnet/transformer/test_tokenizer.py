@@ -5,7 +5,7 @@ import transformers
 from tokenizers import decoders
 
 from runkit.errors import UserError
-from skipnet.transformer.tokenizer import Tokenizer
+from skipnet.transformer.loading.tokenizer import Tokenizer
 
 WORDS = ["x", "▁", "▁word", "<s>"]
 PARTS = [{"type": "text", "text": "Grüße, "}, {"type": "text", "text": "<b> & 'c'"}]

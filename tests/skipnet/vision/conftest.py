@@ -16,4 +16,4 @@ def colour_images(colours):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    monkeypatch.setattr("skipnet.vision.evaluation.TIMED_SECONDS", 0.01)
+    monkeypatch.setattr("skipnet.vision.inference.evaluation.TIMED_SECONDS", 0.01)

@@ -14,10 +14,10 @@ from PIL import Image
 
 from runkit.errors import UserError
 from skipnet.vision.card import Card, Preprocessing
+from skipnet.vision.compression.judging import hold_out
 from skipnet.vision.data.checking import digests_of
 from skipnet.vision.data.pictures import augmented, centred, open_picture
 from skipnet.vision.data.reading import read_dataset, read_images
-from skipnet.vision.judging import hold_out
 from tests.helpers import ROOT
 from tests.skipnet.vision.small import save_colours
 

@@ -11,9 +11,9 @@ from safetensors.numpy import load_file, save_file
 from runkit.errors import UserError
 from skipnet.vision.api import CompressedRun, CompressSettings, Model, compress, evaluate
 from skipnet.vision.commands.compress import describe
+from skipnet.vision.compression.head import ridge
 from skipnet.vision.data.images import Images
-from skipnet.vision.head import ridge
-from skipnet.vision.matching import match_outputs
+from skipnet.vision.inference.matching import match_outputs
 from tests.skipnet.vision.small import COLOURS
 
 pytestmark = [pytest.mark.xdist_group("vision"), pytest.mark.usefixtures("untimed")]

@@ -14,7 +14,7 @@ from skipnet.vision.api import Classifier, evaluate, load_model, to_onnx
 from skipnet.vision.data.images import batches
 from skipnet.vision.data.labels import wordnet_ids
 from skipnet.vision.data.reading import read_images
-from skipnet.vision.resnet import ResNet
+from skipnet.vision.model.resnet import ResNet
 from tests.skipnet.vision.small import random_images, save_resnet
 
 

@@ -4,13 +4,13 @@ import pytest
 from sklearn.linear_model import LinearRegression, RidgeCV
 
 from skipnet.vision.api import Model
-from skipnet.vision.graph import droppable_blocks, spaces
-from skipnet.vision.head import PENALTIES, ridge
+from skipnet.vision.compression.head import PENALTIES, ridge
+from skipnet.vision.model.graph import droppable_blocks, spaces
+from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.pruning.cutting import Cut, cost_of, least_cost, plan_cut, removed
 from skipnet.vision.pruning.importance import by_fisher, by_magnitude
 from skipnet.vision.pruning.least_squares import Rows, refit
 from skipnet.vision.pruning.reconstruction import reconstructed
-from skipnet.vision.resnet import ResNet
 from tests.skipnet.vision.small import SIZE, random_images
 
 

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from skipnet.vision.api import Classifier, Model, in_jax, to_onnx
+from skipnet.vision.model.grids import QuantParams
+from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.quantisation.calibration import (
     Observed,
     activation_grid,
     calibrate,
     weight_grid,
 )
-from skipnet.vision.quantisation.grids import Grid
 from skipnet.vision.quantisation.integer import integer_convs, integer_logits
 from skipnet.vision.quantisation.rounding import with_compensated_rounding
 from skipnet.vision.quantisation.widths import mixed_widths, sensitivities, uniform_widths
-from skipnet.vision.resnet import ResNet
 from tests.skipnet.vision.small import random_images
 
 
@@ -33,7 +33,9 @@ def test_rounding_and_its_gradient_match_torch():
     x = torch.linspace(-3, 3, 1001, requires_grad=True)
     expected = torch.fake_quantize_per_tensor_affine(x, 0.25, 5, 0, 15)
     expected.sum().backward()
-    values, slopes = jax.vmap(jax.value_and_grad(Grid(0.25, 5, 0, 15).nearest))(x.detach().numpy())
+    values, slopes = jax.vmap(jax.value_and_grad(QuantParams(0.25, 5, 0, 15).nearest))(
+        x.detach().numpy()
+    )
     np.testing.assert_allclose(values, expected.detach(), atol=1e-6)
     # torch lets the gradient through for half a step beyond each end.
     assert (slopes != x.grad.numpy()).mean() < 0.25 / 6 + 0.005
@@ -83,7 +85,7 @@ def test_the_file_cannot_saturate_under_default_options(resnet, colour_images, k
     if kind == "an earlier release's":
         grids = model.quantisation.weights
         for name, grid in grids.items():
-            grids[name] = Grid(grid.scale * grid.high / 127, *np.float32([0, -127, 127]))
+            grids[name] = QuantParams(grid.scale * grid.high / 127, *np.float32([0, -127, 127]))
     file = to_onnx(model)
     # What holds on any CPU: a pair of products with bytes fits in 16 bits, or no weight is signed.
     weights = map(onnx.numpy_helper.to_array, onnx.load_from_string(file).graph.initializer)

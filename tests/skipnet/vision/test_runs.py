@@ -16,9 +16,9 @@ from skipnet.vision.api import (
     load_recipe,
     write_report,
 )
-from skipnet.vision.head import LinearProbe
-from skipnet.vision.resnet import ResNet
-from skipnet.vision.steps import Steps
+from skipnet.vision.compression.head import LinearProbe
+from skipnet.vision.compression.steps import Steps
+from skipnet.vision.model.resnet import ResNet
 from tests.helpers import ROOT, command
 
 pytestmark = pytest.mark.xdist_group("vision")
@@ -82,7 +82,7 @@ def test_an_interrupted_run_resumes_to_the_same_file(
             compress(settings, colours, tmp_path)
     with pytest.raises(UserError, match="is unfinished"):
         CompressedRun.open(tmp_path)
-    monkeypatch.setattr("skipnet.vision.steps.by_fisher", interrupt)
+    monkeypatch.setattr("skipnet.vision.compression.steps.by_fisher", interrupt)
     compress(settings, colours, tmp_path)
     assert (tmp_path / "model.onnx").read_bytes() == CompressedRun.open(
         finished["run"]

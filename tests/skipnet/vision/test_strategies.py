@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from skipnet.vision.api import CompressSettings
-from skipnet.vision.judging import CONFIDENCE, Judge
-from skipnet.vision.strategies import Compression
+from skipnet.vision.compression.judging import CONFIDENCE, Judge
+from skipnet.vision.compression.strategies import Compression
 
 
 @dataclass(frozen=True)

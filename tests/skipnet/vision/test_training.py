@@ -5,14 +5,21 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from runkit.rundir import RunDirectory
 from runkit.settings import LoopSettings
-from runkit.step import Pace, accumulating_step, initial_state
+from runkit.storage.rundir import RunDirectory
+from runkit.training.step import Schedule, accumulating_step, initial_state
 from skipnet.vision.api import Model
+from skipnet.vision.compression.training import (
+    Frozen,
+    Objective,
+    frames_of,
+    no_changes,
+    rounding_error,
+    train,
+)
 from skipnet.vision.pruning.cutting import Cut, removed
 from skipnet.vision.quantisation.calibration import calibrate
 from skipnet.vision.quantisation.widths import uniform_widths
-from skipnet.vision.training import Frozen, Objective, frames_of, no_changes, rounding_error, train
 from tests.skipnet.vision.small import SIZE
 
 
@@ -62,5 +69,5 @@ def test_the_joint_step_lowers_for_eight_tpus(resnet, student, colour_images):
     split = NamedSharding(mesh, PartitionSpec(None, "data"))
     batch = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split) for x in batch)
     state = initial_state(no_changes(student.network), loop)
-    exported = jax.export.export(step, platforms=["tpu"])(frozen, state, batch, Pace())
+    exported = jax.export.export(step, platforms=["tpu"])(frozen, state, batch, Schedule())
     assert (exported.platforms, exported.nr_devices) == (("tpu",), 8)

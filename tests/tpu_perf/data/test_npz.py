@@ -3,7 +3,8 @@ import pytest
 
 from tests.helpers import files_of, rewrite
 from tpu_perf.api import UserError, read_npz
-from tpu_perf.data import archive, npz, schema
+from tpu_perf.data import schema
+from tpu_perf.data.reading import archive, npz
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from runkit.tensor_file import save_tensors
+from runkit.storage.tensor_file import save_tensors
 
 LOOP = {"seed": 0, "steps": 20, "max_minutes": None, "learning_rate": 0.003, "weight_decay": 0.01}
 LOOP |= {"average_decay": 0.99, "validations": 2}

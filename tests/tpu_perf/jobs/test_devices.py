@@ -4,14 +4,14 @@ import jax
 import numpy as np
 import pytest
 
-from runkit.devices import DATA_AXIS, data_mesh
-from runkit.step import Pace, data_parallel, device_step, initial_state
+from runkit.distributed.devices import DATA_AXIS, data_mesh
+from runkit.training.step import Schedule, data_parallel, device_step, initial_state
 from tests.helpers import files_of
 from tpu_perf.api import LoopSettings, ModelSettings
 from tpu_perf.data.collection import kind_of
 from tpu_perf.data.prepared import prepare
-from tpu_perf.jobs.batches import Batches
-from tpu_perf.jobs.objective import batch_loss
+from tpu_perf.jobs.training.batches import Batches
+from tpu_perf.jobs.training.objective import batch_loss
 from tpu_perf.model.network import Network, trainable
 
 
@@ -21,7 +21,7 @@ def step_and_arguments(demo, collection, model, loss="listmle"):
     batch = Batches(graphs, network, size=4, length=32, reuse=1, seed=0)(0)
     state = initial_state(trainable(network.initial_params), LoopSettings())
     step = device_step(batch_loss(network, loss), LoopSettings())
-    return network, step, (jax.device_get(state), batch, Pace(np.float32(0.5)))
+    return network, step, (jax.device_get(state), batch, Schedule(np.float32(0.5)))
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from tpu_perf.api import (
     train,
 )
 from tpu_perf.data.dataset import Dataset
-from tpu_perf.jobs import training
+from tpu_perf.jobs.training import run as training
 
 LAYOUT = "layout:xla:random"
 

@@ -8,7 +8,8 @@ from scipy.stats import kendalltau
 from tests.helpers import files_of, perturbed, rewrite
 from tests.tpu_perf.model.plain import plain_context
 from tpu_perf.api import ModelSettings, read_npz
-from tpu_perf.data import schema, ties
+from tpu_perf.data import schema
+from tpu_perf.data.reading import ties
 from tpu_perf.jobs.scorer import Scorer
 from tpu_perf.model import buckets
 from tpu_perf.model.grouped import encoder

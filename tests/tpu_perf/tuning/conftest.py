@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tpu_perf.tuning import tuner
-from tpu_perf.tuning.timing import Bench
+from tpu_perf.tuning.measuring.timing import Bench
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 from runkit.errors import UserError
 from tests.helpers import ROOT, command, quick_train, rewrite
 from tpu_perf.api import Program, autotune, collect, programs_in
-from tpu_perf.tuning.spaces import space_of
+from tpu_perf.tuning.measuring.spaces import space_of
 from tpu_perf.tuning.surrogate import next_candidate
 
 X = np.random.default_rng(0).standard_normal((4, 8, 8)).astype(np.float32)

@@ -10,7 +10,7 @@ from jax.experimental import pallas
 
 from runkit.errors import UserError
 from tpu_perf.api import autotune
-from tpu_perf.tuning.spaces import space_of
+from tpu_perf.tuning.measuring.spaces import space_of
 
 pytestmark = pytest.mark.usefixtures("clock")
 ONES = np.ones((2000, 4), np.float32)
@@ -93,7 +93,7 @@ def test_a_candidate_may_round_otherwise_but_not_far_worse():
 
 
 def test_with_no_float64_run_only_matching_outputs_pass(monkeypatch):
-    monkeypatch.setattr("tpu_perf.tuning.correctness.outputs.run_in_precision", None)
+    monkeypatch.setattr("tpu_perf.tuning.measuring.correctness.outputs.run_in_precision", None)
     tuned, _ = tune(summed, jnp.asarray(ONES, jnp.bfloat16), blocks=[1, 500, 620])
     assert tuned.config == {"block": 500} and "give a tolerance" in tuned.rejected[0]["cause"]
 

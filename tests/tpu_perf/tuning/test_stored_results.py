@@ -11,7 +11,7 @@ import pytest
 
 from runkit.errors import UserError
 from tpu_perf.api import Program, autotune, collect
-from tpu_perf.tuning.timing import device_name
+from tpu_perf.tuning.measuring.timing import device_name
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
 TILES = {"block": [1, 2, 3]}

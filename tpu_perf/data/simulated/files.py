@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.files import local_path
+from runkit.storage.files import local_path
 from tpu_perf.data import schema
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, npz_files, split_folder
-from tpu_perf.data.npz import write_npz
+from tpu_perf.data.reading.npz import write_npz
 from tpu_perf.data.simulated import layouts, programs, tiles
 from tpu_perf.data.simulated.programs import Program, graph_arrays
 

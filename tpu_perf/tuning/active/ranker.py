@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from runkit.errors import UserError
-from runkit.rundir import Record
-from tpu_perf.data.npz import read_npz
+from runkit.storage.rundir import Record
+from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.distinct import distinct, mean_by_id
 from tpu_perf.jobs.report import GraphResult, ScoredRows
 from tpu_perf.jobs.scoring import Ranker

@@ -6,8 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from skipnet.lm.forced import Exploration
-from skipnet.lm.prompts import Prompt
+from skipnet.lm.decoding.prompts import Prompt
+from skipnet.lm.model.teacher_forcing import Exploration
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.settings import TrainSettings

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from runkit.errors import UserError
 from skipnet.lm.api import ChoiceSettings, TrainedRun, evaluate, write_report
-from skipnet.lm.prompts import batch_of
+from skipnet.lm.decoding.prompts import batch_of
+from skipnet.lm.runs.choice import fastest_within
 from skipnet.lm.tasks.task import Example, Task
-from skipnet.lm.training.choice import fastest_within
 from skipnet.lm.training.corpus import Encoder
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
@@ -126,7 +126,7 @@ def test_candidates_are_measured_again_once_they_are_stale(
     run, base = tmp_path / "run", shutil.copytree(tiny_folder, tmp_path / "base")
     edit(shutil.copytree(toy_run.directory.path, run) / "run.json", model=str(base))
     measure = Mock(return_value=toy_run.directory.summary()["candidates"])
-    monkeypatch.setattr("skipnet.lm.training.pipeline.measure_candidates", measure)
+    monkeypatch.setattr("skipnet.lm.runs.pipeline.measure_candidates", measure)
 
     def measures_again():
         measure.reset_mock()

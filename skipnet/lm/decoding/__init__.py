@@ -1,0 +1,1 @@
+"""From prompts to tokens: prefill, the KV cache, sampling and beams."""

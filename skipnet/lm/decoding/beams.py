@@ -1,0 +1,98 @@
+"""Beam search, as one loop on the device. A prompt's beams are neighbouring rows of the batch."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from runkit.backend import DecodingJit
+from skipnet.lm.decoding.decode import GeneratedTokens, SamplingParams
+from skipnet.lm.decoding.step import KVCache, step
+from skipnet.lm.model.decoder import Decoder
+from skipnet.transformer.flat import Flat
+
+
+class _Search(NamedTuple):
+    cache: KVCache
+    running: GeneratedTokens
+    log_probabilities: Float[Array, "prompts beams"]
+    best: GeneratedTokens
+    """Each prompt's best finished text."""
+    finished_scores: Float[Array, "prompts beams"]
+    live: Bool[Array, " prompts"]
+    passes: Int[Array, ""]
+
+
+@partial(DecodingJit, static_argnames="beams")
+def beam_search(
+    flat: Flat[Decoder],
+    cache: KVCache,
+    states: Float[Array, "prompts width"],
+    skipped: Bool[Array, "prompts layers"],
+    live: Bool[Array, " prompts"],
+    rules: SamplingParams,
+    beams: int,
+) -> GeneratedTokens:
+    """A prompt ends, as in transformers, once no beam scores above its `beams` finished texts."""
+    decoder, prompts = flat.tree, len(states)
+    cache, states, skipped = jax.tree.map(lambda x: x.repeat(beams, 0), (cache, states, skipped))
+    nothing = jnp.full((prompts, beams), -jnp.inf)
+    running, best = (
+        GeneratedTokens.nothing(prompts * beams, rules),
+        GeneratedTokens.nothing(prompts, rules),
+    )
+    start = _Search(cache, running, nothing.at[:, 0].set(0), best, nothing, live, jnp.int32(0))
+
+    def next_tokens(search: _Search) -> _Search:
+        newest = search.running.tokens[:, search.passes - 1, None]
+        thresholds, live = rules.thresholds[search.passes], search.live.repeat(beams)
+        out = step(decoder, newest, search.cache, thresholds, live, rules.voting)
+        running = search.running._replace(outvoted=search.running.outvoted | out.outvoted)
+        search = search._replace(cache=out.cache, running=running)
+        return _extend(decoder, search, out.states[:, 0], out.skipped, rules)
+
+    search = _extend(decoder, start, states, skipped, rules)
+    search = jax.lax.while_loop(lambda search: search.live.any(), next_tokens, search)
+    return search.best._replace(outvoted=search.running.outvoted.reshape(prompts, -1).any(1))
+
+
+def _extend(
+    decoder: Decoder, search: _Search, states: Array, skipped: Array, rules: SamplingParams
+) -> _Search:
+    (prompts, beams), index = search.log_probabilities.shape, search.passes
+    logits = decoder.logits(states)
+    totals = search.log_probabilities.reshape(-1, 1) + jax.nn.log_softmax(logits)
+    # Enough candidates that `beams` of them go on, even if every beam proposes to end.
+    wanted = beams * min(1 + len(rules.end_tokens), logits.shape[-1])
+    totals, choices = jax.lax.top_k(totals.reshape(prompts, -1), wanted)
+    parents, choices = jnp.divmod(choices, logits.shape[-1])
+    tokens = decoder.token_of(choices)
+    parents += beams * jnp.arange(prompts)[:, None]
+    ended = jnp.isin(tokens, rules.end_tokens) | (index + 1 == rules.max_new_tokens)
+    running = search.running._replace(skipped=search.running.skipped.at[:, index].set(skipped))
+
+    def grown(candidates: Int[Array, "prompts chosen"]) -> tuple[GeneratedTokens, Array]:
+        rows, last = (jnp.take_along_axis(x, candidates, 1).ravel() for x in (parents, tokens))
+        text = jax.tree.map(lambda x: x[rows], running)
+        return text._replace(
+            tokens=text.tokens.at[:, index].set(last), counts=text.counts + 1
+        ), rows
+
+    length = (index + 1) ** rules.length_penalty
+    scores = jnp.where(ended & search.live[:, None], totals / length, -jnp.inf)[:, :beams]
+    improved = scores.max(1) > search.finished_scores[:, 0]
+    best = jax.tree.map(
+        jax.vmap(jnp.where),
+        GeneratedTokens(*[improved] * 4),
+        grown(scores.argmax(1)[:, None])[0],
+        search.best,
+    )
+    finished, _ = jax.lax.top_k(jnp.concatenate([search.finished_scores, scores], axis=1), beams)
+
+    log_probabilities, continued = jax.lax.top_k(jnp.where(ended, -jnp.inf, totals), beams)
+    running, rows = grown(continued)
+    live = search.live & (log_probabilities[:, 0] / length > finished[:, -1])
+    cache = jax.tree.map(lambda x: x[rows], search.cache)
+    return _Search(cache, running, log_probabilities, best, finished, live, index + 1)

@@ -1,0 +1,165 @@
+"""Runs batches of tokens through a decoder on the devices."""
+
+import functools
+import secrets
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Int
+
+from runkit.errors import UserError
+from skipnet.lm.decoding.beams import beam_search
+from skipnet.lm.decoding.decode import GeneratedTokens, SamplingParams, decode, first_token
+from skipnet.lm.decoding.prefill import Prefilled, grouped, last_states, prefill
+from skipnet.lm.decoding.prompts import Prompt, PromptBatch, batch_of, bucket
+from skipnet.lm.decoding.speculative import DRAFTED_TOKENS, draft_and_verify
+from skipnet.lm.decoding.step import KVCache, open_cache
+from skipnet.lm.model.decoder import Decoder, Shortlist
+from skipnet.lm.model.teacher_forcing import decoded_states
+from skipnet.lm.settings import SEEDS, DecodeSettings
+from skipnet.settings import Precision
+from skipnet.transformer.flat import Flat
+from skipnet.transformer.layers.attention import KeysValues
+from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
+from skipnet.transformer.policies import RUN, SKIP, NoSkipping, Policy, threshold_table
+from skipnet.transformer.precision import cache_dtype, linear_in
+
+PREFIXES_KEPT = 8
+SMALLEST_CACHE = 32
+_NO_TOKEN = -1
+
+
+class Engine:
+    def __init__(self, decoder: Decoder, mesh: Mesh, precision: Precision = "float32") -> None:
+        self.decoder, self.mesh, self.precision = decoder, mesh, precision
+        self.architecture = decoder.architecture
+        self._whole, self._ends = Flat.of(decoder), Flat.of(decoder.ends)
+        self._groups = grouped(decoder.layers)
+        self._prefix = functools.lru_cache(PREFIXES_KEPT)(
+            functools.partial(_read_prefix, self._ends, self._groups, len(decoder.layers))
+        )
+
+    def restricted_to(self, tokens: Sequence[int]) -> "Engine":
+        """An engine whose head holds only these tokens."""
+        chosen = jnp.array(sorted(set(tokens)))
+        head = linear_in(self.precision, "head", self.decoder.ends.output.rows(chosen), None)
+        decoder = self.decoder._replace(shortlist=Shortlist(chosen, head))
+        return Engine(decoder, self.mesh, self.precision)
+
+    def read(self, batch: PromptBatch, policy: Policy) -> Prefilled:
+        return self._read(batch, self._thresholds(policy, 1))
+
+    def teacher_forced(self, tokens: Sequence[int], policy: Policy) -> Float[Array, "padded width"]:
+        """The states that decoding would reach if the first token were its prompt, and it wrote
+        the others."""
+        padded = batch_of([Prompt((), tuple(tokens))]).tokens
+        thresholds = np.full((padded.size, self.architecture.layers), SKIP, np.float32)
+        thresholds[: len(tokens)] = self._thresholds(policy, len(tokens))
+        return decoded_states(self.decoder, padded, thresholds)[0]
+
+    def label_logits(
+        self, batch: PromptBatch, policy: Policy, labels: Sequence[int]
+    ) -> tuple[Float[Array, "rows labels"], Bool[Array, "rows layers"]]:
+        """The next token's logits for `labels` alone, so the output head is never run whole."""
+        read = self.read(batch, policy)
+        states, skipped = _last(read.states, batch.lengths, read.skipped)
+        return _label_logits(self._ends, states, np.array(labels)), skipped
+
+    def log_probabilities(self, states: Float[Array, "tokens width"]) -> Array:
+        return _log_probabilities(self._ends, states)
+
+    def generate(
+        self,
+        batch: PromptBatch,
+        policy: Policy,
+        settings: DecodeSettings,
+        end_tokens: Sequence[int],
+        streams: Sequence[int],
+        tokens_per_yield: int,
+        verifier: "Engine | None" = None,
+    ) -> Iterator[GeneratedTokens]:
+        """Yields all that is written: after each of the first two tokens, and then as asked."""
+        (rows, width), new = batch.tokens.shape, settings.max_new_tokens
+        slots = bucket(
+            bucket(len(batch.prefix) + 1, 8) + width + new + DRAFTED_TOKENS, SMALLEST_CACHE
+        )
+        thresholds = self._thresholds(policy, new)
+        ends = [_NO_TOKEN if settings.ignore_end else token for token in end_tokens]
+        rules = SamplingParams(
+            np.pad(thresholds, [(0, slots - new), (0, 0)]),
+            np.array(ends, np.int32),
+            new,
+            settings.temperature,
+            settings.top_p,
+            settings.length_penalty,
+            secrets.randbelow(SEEDS) if settings.seed is None else settings.seed,
+            np.resize(np.array(streams, np.int32), rows),
+            settings.voting,
+        )
+        reader = verifier or self
+        read = verifier.read(batch, NoSkipping()) if verifier else self._read(batch, thresholds[:1])
+        start = *_last(read.states, batch.lengths, read.skipped), batch.lengths > 0, rules
+        if settings.beams > 1:
+            cache = self._cache(batch, read, slots)
+            yield beam_search(self._whole, cache, *start, beams=settings.beams)
+            return
+
+        progress = first_token(reader._whole, *start)
+        yield progress.written
+        if new == 1:
+            return
+        cache, until = reader._cache(batch, read, slots), 2
+        loop = functools.partial(decode, self._whole)
+        if verifier:
+            loop = functools.partial(draft_and_verify, self._whole, verifier._whole)
+        while np.asarray(progress.live).any():
+            cache, progress = loop(cache, progress, rules, until)
+            until += tokens_per_yield
+            yield progress.written
+
+    def _thresholds(self, policy: Policy, passes: int) -> np.ndarray:
+        table = threshold_table(policy, passes, self.architecture.layers)
+        if self.decoder.layers[0].controller is None and ((table >= 0) & (table < RUN)).any():
+            raise UserError("this model has no trained controllers; choose another skip policy")
+        return table
+
+    def _read(self, batch: PromptBatch, thresholds: np.ndarray) -> Prefilled:
+        return prefill(self._ends, self._groups, batch, thresholds, self._prefix(batch.prefix))
+
+    def _cache(self, batch: PromptBatch, read: Prefilled, slots: int) -> KVCache:
+        prefix, start = self._prefix(batch.prefix), len(batch.prefix)
+        dtype = cache_dtype(self.precision)
+        return _open_cache(prefix, start, read.own, batch.lengths, slots, dtype, self.mesh)
+
+
+def _read_prefix(
+    ends: Flat[EmbeddingsAndHead], groups: list[Flat], layers: int, tokens: tuple[int, ...]
+) -> list[KeysValues] | None:
+    if not tokens:
+        return None
+    dense = threshold_table(NoSkipping(), 1, layers)
+    return prefill(ends, groups, batch_of([Prompt((), tokens)]), dense, None).own
+
+
+_open_cache = jax.jit(open_cache, static_argnames=("slots", "dtype", "mesh"))
+
+
+@jax.jit
+def _last(states: Array, lengths: Array, skipped: list[Array]) -> tuple[Array, Array]:
+    return last_states(states, lengths), jnp.stack(skipped, axis=1)
+
+
+@jax.jit
+def _label_logits(
+    flat: Flat[EmbeddingsAndHead], states: Array, labels: Int[Array, " labels"]
+) -> Array:
+    ends = flat.tree
+    return jnp.dot(ends.features(states), ends.output.rows(labels).T, precision="highest")
+
+
+@jax.jit
+def _log_probabilities(flat: Flat[EmbeddingsAndHead], states: Array) -> Array:
+    return jax.nn.log_softmax(flat.tree.logits(states))

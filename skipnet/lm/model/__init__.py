@@ -1,0 +1,1 @@
+"""The decoder, its controllers, and its teacher-forced pass."""

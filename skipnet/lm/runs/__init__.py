@@ -1,0 +1,1 @@
+"""A whole run: training its stages, opening it, and evaluating it."""

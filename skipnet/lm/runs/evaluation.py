@@ -1,0 +1,160 @@
+"""A model's score and speed on a task's examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from runkit.errors import UserError
+from runkit.settings import parse
+from runkit.storage.rundir import Record
+from runkit.training.stopwatch import Stopwatch
+from skipnet.lm.decoding.prompts import Prompt, batches
+from skipnet.lm.decoding.results import Answer, Generation, skip_ratio
+from skipnet.lm.language_model import LanguageModel
+from skipnet.lm.runs.trained import TrainedRun
+from skipnet.lm.settings import DecodeSettings
+from skipnet.lm.tasks.metrics import Counts, counts_of, majority_score, scores_of
+from skipnet.lm.tasks.reading import read_examples
+from skipnet.lm.tasks.task import Example, Task, task_named
+from skipnet.lm.training.settings import ChoiceSettings
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    task: Task
+    references: list[str]
+    answers: Sequence[Answer]
+    seconds: float
+    """Of the model's work on tokenised prompts, without compiling."""
+
+    @cached_property
+    def counts(self) -> Counts:
+        return counts_of(
+            self.task, [answer.text.strip() for answer in self.answers], self.references
+        )
+
+    def summary(self) -> Record:
+        """Tokens are those written; for a classification, those read after the shared prefix."""
+        scores = scores_of(self.task, self.counts.sum(0))
+        written = [answer for answer in self.answers if isinstance(answer, Generation)]
+        tokens = sum(len(g.token_ids) for g in written) or sum(
+            a.prompt_tokens for a in self.answers
+        )
+        result = {
+            "task": self.task.name,
+            "metric": self.task.metric,
+            "score": scores[self.task.metric],
+            **scores,
+            "skip_ratio": skip_ratio(self.answers),
+            "mask_variance": float(np.concatenate([a.skipped for a in self.answers]).var(0).mean()),
+            "examples": len(self.answers),
+            "seconds": self.seconds,
+            "tokens_per_second": tokens / self.seconds,
+        }
+        if self.task.words:
+            result["majority_score"] = majority_score(self.task, self.references)
+        if written:
+            result["outvoted"] = float(np.mean([g.outvoted for g in written]))
+            result["unfinished"] = sum(not g.finished for g in written)
+        return result
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """A task's examples, tokenised once for all the models that share a tokenizer."""
+
+    task: Task
+    prompts: list[Prompt]
+    references: list[str]
+    max_new_tokens: int
+    voting: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        task: Task,
+        examples: Sequence[Example],
+        model: LanguageModel,
+        chat: bool,
+        voting: bool = False,
+    ) -> "EvalSet":
+        prompts = [
+            model.encode(e.text, raw=not chat, instruction=task.instruction) for e in examples
+        ]
+        references = [example.answer for example in examples]
+        longest = max(len(model.tokenizer.encode(answer)) for answer in set(references))
+        room = model.engine.architecture.window - max(prompt.length for prompt in prompts)
+        return cls(task, prompts, references, max(1, min(room, 8 + 3 * longest // 2)), voting)
+
+    def answer(
+        self, model: LanguageModel, prompts: list[Prompt], batch_size: int
+    ) -> Sequence[Answer]:
+        if self._is_one_token(model):
+            return model.classify(prompts, self.task.words, batch_size=batch_size)
+        return model.generate_many(
+            prompts, max_new_tokens=self.max_new_tokens, batch_size=batch_size, voting=self.voting
+        )
+
+    def taken_by(self, model: LanguageModel, batch_size: int) -> Evaluation:
+        parse(DecodeSettings, {"batch_size": batch_size})
+        # A program's first run is slow even once it is compiled.
+        shapes = {(b.prefix, b.tokens.shape): rows for rows, b in batches(self.prompts, batch_size)}
+        for (_, (size, _)), rows in shapes.items():
+            self.answer(model, [self.prompts[rows[-1]]] * size, size)
+        with Stopwatch() as watch:
+            answers = self.answer(model, self.prompts, batch_size)
+        return Evaluation(self.task, self.references, answers, watch.seconds)
+
+    def _is_one_token(self, model: LanguageModel) -> bool:
+        """Labels such as 1 and 10, which start alike, must be written out."""
+        try:
+            return bool(model.label_tokens(self.task.words))
+        except UserError:
+            return False
+
+
+def evaluate(
+    model: LanguageModel,
+    data: str | Path,
+    task: str | None = None,
+    run: TrainedRun | None = None,
+    *,
+    batch_size: int | None = None,
+    examples: int | None = None,
+    voting: bool = False,
+) -> Record:
+    """Prompts are formed as `run` formed them; with no run, in the model's chat template.
+
+    With `voting`, a batch's majority decides each layer, and `changed_by_voting` is the share of
+    texts that this changed.
+    """
+    eval_set = read_exam(model, Path(data), task, run, examples, voting)
+    if batch_size is None:
+        batch_size = (run.choice if run else ChoiceSettings).batch_size
+    evaluation = eval_set.taken_by(model, batch_size)
+    result = evaluation.summary() | {"batch_size": batch_size, "voting": voting}
+    if voting:
+        alone = replace(eval_set, voting=False).answer(model, eval_set.prompts, batch_size)
+        pairs = zip(evaluation.answers, alone, strict=True)
+        result["changed_by_voting"] = float(np.mean([a.text != b.text for a, b in pairs]))
+    return result
+
+
+def read_exam(
+    model: LanguageModel,
+    data: Path,
+    task: str | None,
+    run: TrainedRun | None,
+    count: int | None,
+    voting: bool = False,
+) -> EvalSet:
+    chosen = run.task(task) if run else task_named(str(task))
+    examples = read_examples(chosen, data, "test")
+    if count is not None and count < 1:
+        raise UserError(f"--examples is {count}; give 1 or more")
+    if count is not None and count < len(examples):
+        examples = [examples[index * len(examples) // count] for index in range(count)]
+    return EvalSet.of(chosen, examples, model, run.settings.chat if run else True, voting)

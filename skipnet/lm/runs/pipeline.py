@@ -1,0 +1,128 @@
+"""A whole run: the stages in order, and then the choice of a setting."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import runkit.settings
+from runkit.distributed.hosts import on_leader, together
+from runkit.errors import UserError
+from runkit.settings import as_plain, checked
+from runkit.storage.files import local_path
+from runkit.storage.rundir import Record, RunDirectory
+from skipnet.hub import model_digest, model_folder, model_record
+from skipnet.lm.language_model import end_tokens_of
+from skipnet.lm.runs.choice import CANDIDATE_STAGES, fastest_within, measure_candidates
+from skipnet.lm.runs.trained import SYSTEM, TrainedRun
+from skipnet.lm.training.corpus import Corpus, Encoder
+from skipnet.lm.training.settings import (
+    ChoiceSettings,
+    Recipe,
+    StageName,
+    TrainSettings,
+    arguments_of,
+)
+from skipnet.lm.training.stages import lineage, stages_of
+from skipnet.lm.training.trainer import Trainer
+from skipnet.lm.training.tunable import Tunable, load_tunable
+from skipnet.transformer.loading.checkpoint import checked_folder, family_of
+from skipnet.transformer.loading.tokenizer import Tokenizer
+from skipnet.transformer.policies import layers_in
+from skipnet.transformer.sharding import model_mesh
+
+type Paths = str | Path | Sequence[str | Path]
+
+
+def load_recipe(path: str | Path) -> dict[str, Any]:
+    """A TOML recipe, as keyword arguments for `train`."""
+    return arguments_of(runkit.settings.load_recipe(Recipe, path))
+
+
+@together()
+def train(
+    settings: TrainSettings,
+    data: Paths,
+    out: str | Path,
+    *,
+    choice: ChoiceSettings = ChoiceSettings(),
+    stages: Sequence[StageName] = (),
+    instructions: str | Path | None = None,
+) -> Record:
+    """Run `stages` (by default all) and whatever they start from, skipping what has finished."""
+    settings, choice, path = checked(settings), checked(choice), local_path(out)
+    if unknown := set(stages) - stages_of(settings).keys():
+        raise UserError(f"unknown stage {min(unknown)}; use {', '.join(stages_of(settings))}")
+    paths = [Path(file) for file in ([data] if isinstance(data, str | Path) else data)]
+    corpus = Corpus.read(settings, paths, Path(instructions) if instructions else None)
+    folder = checked_folder(settings.model)
+    architecture, tokenizer = family_of(folder).architecture, Tokenizer(folder)
+    layers_in(settings.skip, architecture.layers)
+    if not (end_tokens := end_tokens_of(folder)):
+        raise UserError(f"{folder}: config.json has no eos_token_id, so an answer could not end")
+    encoder = Encoder(settings, tokenizer, end_tokens[0], architecture.window)
+
+    @functools.cache
+    def loaded() -> tuple[Trainer, Tunable]:
+        training, mesh = encoder.packer(corpus.training), model_mesh()
+        held_out = encoder.packer(corpus.held_out, training)
+        first = encoder.packer(corpus.instructions, training) if corpus.instructions else training
+        classifying = all(task.words for task, _ in corpus.training)
+        trainer = Trainer(settings, mesh, training, held_out, first, classifying)
+        return trainer, load_tunable(folder, settings, mesh)
+
+    if set(stages) & set(CANDIDATE_STAGES):
+        stages = [*stages, "dense"]
+    wanted = {name for stage in stages or stages_of(settings) for name in lineage(settings, stage)}
+    with RunDirectory.claim(path, SYSTEM, _description(settings, corpus)) as directory:
+        run = TrainedRun(directory, settings.model)
+        answers = {example.answer for _, examples in corpus.training for example in examples}
+        run.save_shortlist(sorted({*end_tokens}.union(*map(tokenizer.encode, answers))))
+        for name, stage in stages_of(settings).items():
+            if name in wanted and not run.finished(name):
+                trainer, model = loaded()
+                result = trainer.run(name, model.holding(run.tuned(stage.parent)), run.stage(name))
+                run.stage(name).finish(result)
+                run.stage(name).drop_training_state(keep_best=True)
+                del trainer, model
+        loaded.cache_clear()
+        return {"run": str(out)} | _choose(run, corpus, choice)
+
+
+def _description(settings: TrainSettings, corpus: Corpus) -> Record:
+    plain = as_plain(settings)
+    return model_record(plain.pop("model")) | {
+        "data_fingerprint": corpus.fingerprint,
+        "tasks": [as_plain(task) for task, _ in corpus.training],
+        "settings": plain,
+    }
+
+
+@on_leader
+def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Record:
+    stages = {name: result for name in stages_of(run.settings) if (result := run.finished(name))}
+    summary: Record = {"stages": stages, "choice": as_plain(choice)}
+    if "dense" not in stages:
+        return summary
+
+    summary["measured_with"] = {
+        "model_digest": model_digest(model_folder(run.base)),
+        "devices": [device.device_kind for device in jax.local_devices()],
+    }
+
+    def measured_for(summary: Record) -> tuple:
+        """All that the candidates' scores and times depend on, beyond the run's description."""
+        finished = [name for name in CANDIDATE_STAGES if name in summary["stages"]]
+        used = {n: summary["stages"].get(n) for f in finished for n in lineage(run.settings, f)}
+        return used, summary["choice"] | {"tolerance": None}, summary.get("measured_with")
+
+    earlier = run.summary
+    if earlier and measured_for(earlier) == measured_for(summary):
+        summary["candidates"] = earlier["candidates"]
+    else:
+        summary["candidates"] = measure_candidates(run, corpus.held_out, choice)
+    summary["chosen"] = fastest_within(summary["candidates"], choice.tolerance)
+    run.directory.finish(summary)
+    return summary

@@ -1,0 +1,1 @@
+"""Attention, the block, embeddings, and linear layers in each precision."""

@@ -1,0 +1,105 @@
+"""The transformer block of every family."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from skipnet.transformer.architecture import Architecture
+from skipnet.transformer.layers.attention import KeysValues, Placement, attend
+from skipnet.transformer.layers.dropout import Dropout, no_dropout
+from skipnet.transformer.layers.linear import Linear
+
+type States = Float[Array, "rows tokens width"]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+class Weights(Protocol):
+    """Where a module gets its parameters, by our names for them."""
+
+    def array(self, name: str, *shape: int) -> Array: ...
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear: ...
+
+
+def gate_run(mlp_width: int) -> int:
+    """A gated MLP's weight alternates runs of gates and values, so that a shard holds both."""
+    return math.gcd(mlp_width, 32)
+
+
+class Norm(nnx.Module):
+    def __init__(self, architecture: Architecture, weights: Weights, name: str) -> None:
+        self.centred = architecture.norm == "layer"
+        self.epsilon = architecture.norm_epsilon
+
+        def vector(part: str) -> nnx.Param:
+            return nnx.Param(weights.array(f"{name}.{part}", architecture.width))
+
+        self.scale = vector("weight") if architecture.norm_affine else None
+        self.shift = vector("bias") if architecture.norm_affine and self.centred else None
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        if self.centred:
+            x -= x.mean(-1, keepdims=True)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        if self.scale is not None:
+            x *= self.scale[...]
+        return x if self.shift is None else x + self.shift[...]
+
+
+class Block(nnx.Module):
+    def __init__(self, architecture: Architecture, weights: Weights, index: int) -> None:
+        self.architecture = a = architecture
+        name = f"blocks.{index}"
+        qkv_width = (a.heads + 2 * a.kv_heads) * a.head_width
+        one_norm = a.wiring == "parallel_one_norm"
+        self.attention_norm = Norm(a, weights, f"{name}.attention_norm")
+        self.qkv = weights.linear(f"{name}.qkv", qkv_width, a.width, a.attention_bias)
+        self.out = weights.linear(f"{name}.out", a.width, a.heads * a.head_width, a.attention_bias)
+        self.mlp_norm = None if one_norm else Norm(a, weights, f"{name}.mlp_norm")
+        self.up = weights.linear(f"{name}.up", a.mlp_width * (1 + a.gated), a.width, a.mlp_bias)
+        self.down = weights.linear(f"{name}.down", a.width, a.mlp_width, a.mlp_bias)
+
+    def __call__(
+        self,
+        x: States,
+        placement: Placement,
+        past: KeysValues | None = None,
+        stand_in: tuple[Array, KeysValues] | None = None,
+        drop: Dropout = no_dropout,
+    ) -> tuple[States, KeysValues]:
+        """The next states, and these tokens' keys and values. See `attend` for the arguments."""
+        wiring = self.architecture.wiring
+        mlp_norm = self.mlp_norm or self.attention_norm
+        projected = self.qkv(x if wiring == "post_norm" else self.attention_norm(x))
+        mixed, own = attend(self.architecture, projected, placement, past, stand_in, drop)
+        attended = x + self.out(mixed)
+        if wiring == "post_norm":
+            attended = self.attention_norm(attended)
+            return mlp_norm(attended + drop(self._mlp(attended))), own
+        return attended + drop(self._mlp(mlp_norm(attended if wiring == "pre_norm" else x))), own
+
+    def _mlp(self, x: States) -> States:
+        return self.down(_activated(self.architecture, self.up(x)))
+
+
+# Recomputing this in the backward pass is cheaper than storing its four intermediates.
+@partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def _activated(architecture: Architecture, hidden: Array) -> Array:
+    activation = ACTIVATIONS[architecture.activation]
+    if not architecture.gated:
+        return activation(hidden)
+    gates, values = jnp.split(hidden.reshape(-1, 2 * gate_run(architecture.mlp_width)), 2, axis=1)
+    return (activation(gates) * values).reshape(*hidden.shape[:-1], -1)

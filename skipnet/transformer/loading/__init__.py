@@ -1,0 +1,1 @@
+"""A pretrained model's weights, tokenizer and chat template."""

@@ -1,0 +1,1 @@
+"""The steps of a compression run, and the strategies that order them."""

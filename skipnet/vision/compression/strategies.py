@@ -1,0 +1,136 @@
+"""The order of the steps: to a given budget, or as far as a tolerance allows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from runkit.cli.console import say
+from runkit.storage.rundir import Record
+from skipnet.vision.compression.judging import Judge
+from skipnet.vision.compression.steps import Steps
+from skipnet.vision.data.images import Images
+from skipnet.vision.inference.classifier import Classifier
+from skipnet.vision.inference.evaluation import measure
+from skipnet.vision.inference.export import to_onnx
+from skipnet.vision.model.checkpoint import Model
+from skipnet.vision.settings import FLOAT_BITS
+
+ROUNDS_UNTIL, RECOVERY_UNTIL, QAT_UNTIL = 0.55, 0.85, 0.93
+"""Shares of a time budget."""
+ROUND_TRAINING = 0.05
+FURTHEST = 0.95
+
+
+@dataclass
+class Compression:
+    steps: Steps
+    validation: Images | None
+    """Only reported. Nothing is chosen by it."""
+    curve: list[Record] = field(default_factory=list)
+
+    def to_budget(self, prune: float) -> Model:
+        model, shares, pace = self._opening(), list(self._shares(prune)), 0.0
+        for index, share in enumerate(shares):
+            spent = self.steps.time_spent
+            if share == prune or spent + pace * (len(shares) - index) < ROUNDS_UNTIL:
+                model = self._round(model, share, last=share == prune)
+                rounded = self.steps.calibrated(f"{_name(share)}_calibrated", model)
+                self._note(_name(share), rounded)
+                pace = self.steps.time_spent - spent
+        if prune:
+            model = self.steps.retrained(
+                "recovered", model, self.steps.settings.recover_epochs, RECOVERY_UNTIL
+            )
+        return self._finished("final", model)
+
+    def to_tolerance(self, judge: Judge, images: Images) -> tuple[Model, Record]:
+        """Each round must pass, at once or after retraining. The first that does not ends it."""
+        steps, tolerance = self.steps, self.steps.settings.tolerance
+
+        def judged(name: str, model: Model) -> tuple[Model, Record]:
+            finished = self._finished(name, model)
+            verdict = steps.noted(
+                f"{name}_judged", lambda: judge.verdict(onnx_logits(finished, images))
+            )
+            say(name + ": loses {loss:.1f} points, and at most {loss_bound:.1f}".format(**verdict))
+            self._note(name, finished, verdict)
+            return finished, verdict
+
+        model, pace = self._opening(), 0.0
+        best = judged("unpruned", model)
+        if best[1]["loss"] > tolerance:
+            say("even unpruned it loses more than --tolerance, so the model is not compressed")
+            return steps.baseline, best[1] | {"loss": 0.0, "loss_bound": 0.0}
+        if best[1]["loss_bound"] > tolerance:
+            say(
+                f"{len(images)} images cannot show a loss under --tolerance, so nothing is pruned; "
+                "add images, or give --prune"
+            )
+            return best
+        for share in self._shares(FURTHEST):
+            if (spent := steps.time_spent) + pace > QAT_UNTIL:
+                break
+            model = self._round(model, share, last=False)
+            candidate, pace = judged(_name(share), model), steps.time_spent - spent
+            if candidate[1]["loss_bound"] > tolerance:
+                name = f"{_name(share)}_recovered"
+                model = steps.retrained(name, model, steps.settings.recover_epochs, RECOVERY_UNTIL)
+                if (candidate := judged(name, model))[1]["loss_bound"] > tolerance:
+                    break
+            best = candidate
+        return best
+
+    def _opening(self) -> Model:
+        steps = self.steps
+        if steps.settings.strategy == "prune-first":
+            return steps.dense
+        model = steps.calibrated("first_calibrated", steps.dense)
+        if steps.settings.strategy == "joint":
+            return model
+        return steps.retrained("first_qat", model, self._qat_epochs, ROUNDS_UNTIL)
+
+    def _round(self, model: Model, share: float, last: bool) -> Model:
+        steps, name, joint = self.steps, _name(share), self.steps.settings.strategy == "joint"
+
+        def retrained(model: Model) -> Model:
+            until = min(steps.time_spent + ROUND_TRAINING, RECOVERY_UNTIL)
+            return steps.retrained(
+                f"{name}_retrained", model, steps.settings.round_epochs, until, joint
+            )
+
+        if joint:
+            return steps.cut(name, retrained(model), share)
+        model = steps.cut(name, model, share)
+        return model if last else retrained(model)
+
+    def _finished(self, name: str, model: Model) -> Model:
+        if model.quantisation is not None or self.steps.settings.bits == FLOAT_BITS:
+            return model
+        model = self.steps.calibrated(f"{name}_calibrated", model)
+        return self.steps.retrained(f"{name}_qat", model, self._qat_epochs, QAT_UNTIL)
+
+    def _shares(self, total: float) -> Iterator[float]:
+        """Equal rounds, none larger than the step."""
+        rounds = math.ceil(total / self.steps.settings.prune_step - 1e-9)
+        return (total * (number / rounds) for number in range(1, rounds + 1))
+
+    def _note(self, name: str, model: Model, verdict: Record | None = None) -> None:
+        figures = self.steps.noted(f"{name}_measured", lambda: measure(model, self.validation)[0])
+        self.curve.append({"stage": name} | figures | (verdict or {}))
+
+    @property
+    def _qat_epochs(self) -> float:
+        s = self.steps.settings
+        needed = min(s.bits, s.activation_bits) < 8 or s.strategy == "quantise-first"
+        return float(needed) if s.qat_epochs is None else s.qat_epochs
+
+
+def onnx_logits(model: Model, images: Images) -> np.ndarray:
+    """From the file that would be handed over."""
+    return Classifier.of_onnx(to_onnx(model)).logits(images.sources)
+
+
+def _name(share: float) -> str:
+    return f"pruned_{100 * share:.3g}"

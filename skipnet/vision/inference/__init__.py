@@ -1,0 +1,1 @@
+"""Exporting a model, running it, and measuring it."""

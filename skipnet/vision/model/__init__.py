@@ -1,0 +1,1 @@
+"""The ResNet, its quantisation parameters, and the files that hold them."""

@@ -1,0 +1,110 @@
+"""A network with its card and, once it is quantised, its grids; and the file that holds them."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from runkit.errors import UserError
+from runkit.settings import as_plain, parse
+from runkit.storage.tensor_file import load_tensors, save_tensors
+from skipnet.vision.card import Card, Preprocessing
+from skipnet.vision.data.images import Batch, Images, batches
+from skipnet.vision.model.graph import Node
+from skipnet.vision.model.grids import Quantisation, QuantParams, rounded_network, simulated
+from skipnet.vision.model.resnet import ResNet
+
+BATCH = 8
+"""Images in a pass that measures the network. Calibration samples each pass alike."""
+
+
+@dataclass(frozen=True)
+class Model:
+    network: ResNet
+    card: Card
+    quantisation: Quantisation | None = None
+
+    @property
+    def macs(self) -> int:
+        return self.network.macs(self.card.preprocessing.size)
+
+    def dequantised(self) -> "Model":
+        """In float32, with the weights as they were rounded."""
+        if self.quantisation is None:
+            return self
+        return Model(jax.device_get(rounded_network(self.network, self.quantisation)), self.card)
+
+    def fingerprint(self) -> str:
+        """Of everything that decides its answers."""
+        digest = hashlib.sha256(repr((self.network.graph, as_plain(self.card))).encode())
+        for array in jax.tree.leaves(self._tree):
+            digest.update(np.asarray(array).tobytes())
+        return digest.hexdigest()[:16]
+
+    def whole_batches(self, images: Images) -> Iterator[Batch]:
+        """Of one shape, so that one program serves: the last is filled with the first images."""
+        filled = images.take(np.resize(np.arange(len(images)), -(-len(images) // BATCH) * BATCH))
+        return batches(filled.sources, self.card.preprocessing, BATCH)
+
+    def logits(self, images: Images) -> Float[np.ndarray, "images classes"]:
+        """In float32, with any quantisation simulated."""
+        run = partial(
+            logits_of, self.card.preprocessing, *jax.device_put((self.network, self.quantisation))
+        )
+        return np.concatenate([run(batch) for batch in self.whole_batches(images)])[: len(images)]
+
+    def save(self, path: Path) -> None:
+        description = {"graph": self.network.graph, "card": as_plain(self.card)}
+        save_tensors(path, self._tree, "model", description)
+
+    @classmethod
+    def load(cls, path: Path) -> "Model":
+        try:
+            arrays, description = load_tensors(path, "model")
+        except FileNotFoundError:
+            raise UserError(f"{path}: missing; restore it, or compress into a new --out") from None
+        parts: dict[str, Any] = {}
+        try:
+            for key, array in arrays.items():
+                part, name, field = key.split("/")
+                parts.setdefault(part, {}).setdefault(name, {})[field] = array
+            convs = {name: (x["weight"], x["bias"]) for name, x in parts["convs"].items()}
+            network = ResNet(tuple(Node(*node) for node in description["graph"]), convs)
+            quantisation = _quantisation_of(parts) if "weights" in parts else None
+            card = description["card"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(f"{path}: not a model that compress wrote ({error!r})") from None
+        return cls(network, parse(Card, card, path), quantisation)
+
+    @property
+    def _tree(self) -> dict[str, Any]:
+        convs = {name: {"weight": w, "bias": b} for name, (w, b) in self.network.arrays.items()}
+        if self.quantisation is None:
+            return {"convs": convs}
+        means = {name: {"mean": mean} for name, mean in self.quantisation.means.items()}
+        return self.quantisation._asdict() | {"convs": convs, "means": means}
+
+
+@partial(jax.jit, static_argnums=0)
+def logits_of(
+    preprocessing: Preprocessing, network: ResNet, quantisation: Quantisation | None, pixels: Batch
+) -> Float[Array, "images classes"]:
+    network, edit = simulated(network, quantisation)
+    return network(preprocessing.standardised(jnp.asarray(pixels)), edit)
+
+
+def _quantisation_of(parts: dict[str, Any]) -> Quantisation:
+    weights, activations = (
+        {name: QuantParams(**fields) for name, fields in parts[part].items()}
+        for part in ("weights", "activations")
+    )
+    return Quantisation(
+        weights, activations, {name: x["mean"] for name, x in parts["means"].items()}
+    )

@@ -1,0 +1,1 @@
+"""Training a ranker: its defaults, batches, loss and validation."""

@@ -1,0 +1,1 @@
+"""A JAX function's candidates: listing, checking, timing and recording them."""
