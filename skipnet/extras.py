@@ -5,9 +5,17 @@ from importlib.util import find_spec
 from runkit.errors import UserError
 
 MODULES = {
-    "lm": ("huggingface_hub", "jinja2", "python_calamine", "sacrebleu", "tokenizers", "xlrd"),
-    "vision": ("huggingface_hub", "jinja2", "onnx", "onnxruntime", "PIL", "psutil"),
-    "essays": ("huggingface_hub", "jinja2", "python_calamine", "tokenizers", "xlrd"),
+    "lm": (
+        "httpx2",
+        "huggingface_hub",
+        "jinja2",
+        "python_calamine",
+        "sacrebleu",
+        "tokenizers",
+        "xlrd",
+    ),
+    "vision": ("httpx2", "huggingface_hub", "jinja2", "onnx", "onnxruntime", "PIL", "psutil"),
+    "essays": ("httpx2", "huggingface_hub", "jinja2", "python_calamine", "tokenizers", "xlrd"),
 }
 
 
