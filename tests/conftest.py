@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 os.environ["JAX_NUM_CPU_DEVICES"] = "1"
 # The tests spend far longer compiling programs than running them.
 os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1"
 )
 # Workers that share cores would wait on each other's threads.
