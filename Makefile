@@ -6,7 +6,7 @@ BIN := .venv/bin
 DEMO := runs/demo
 REAL_DATA ?= ../shared/data
 
-.PHONY: demo test lint notebooks bench bench-ranking bench-tuning bench-lm bench-vision bench-essays
+.PHONY: demo test test-slow lint notebooks bench bench-ranking bench-tuning bench-lm bench-vision bench-essays
 
 demo: .venv/installed-all
 	rm -rf $(DEMO)
@@ -18,7 +18,10 @@ demo: .venv/installed-all
 	$(BIN)/tpu-perf submit --run $(DEMO)/layout $(DEMO)/tile --data $(DEMO)/data --out $(DEMO)/simulated_submission.csv
 
 test: .venv/installed-test
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow"
+
+test-slow: .venv/installed-test
+	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

@@ -145,6 +145,7 @@ def test_every_recipe_loads():
     assert tunings == ["lora", "frozen", "frozen", "full"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_kernel")
 def test_the_notebook_trains_and_scores_on_four_devices(
     bert_folder, essay_file, tmp_path, monkeypatch

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -36,7 +37,9 @@ for devices in (jax.devices()[:1], jax.devices()):
 def test_four_devices_share_the_model_and_give_the_same_tokens(name, precision, skip, tmp_path):
     save_tiny(name, tmp_path)
     program = [sys.executable, "-c", SHARDED, tmp_path, precision, str(skip)]
-    output = subprocess.check_output(program, cwd=ROOT)
+    # Unoptimised code rounds otherwise, and in int8 that changes the third token.
+    flags = os.environ["XLA_FLAGS"].replace("level=0", "level=1")
+    output = subprocess.check_output(program, cwd=ROOT, env=os.environ | {"XLA_FLAGS": flags})
     (one, _, _), (four, weights, cache) = map(json.loads, output.splitlines())
     # In int8, the order of a sum can move a rounding, and in time that breaks a near tie.
     compared = 4 if precision == "int8" else 16

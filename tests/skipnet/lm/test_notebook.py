@@ -10,6 +10,7 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.xdist_group("lm")
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_kernel")
 def test_the_notebook_trains_evaluates_and_reports(tiny_folder, short_sst2, tmp_path, monkeypatch):
     settings = {"DATA": short_sst2, "STORE": tmp_path, "MODEL": tiny_folder, "EXAMPLES": 60}

@@ -13,7 +13,13 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    ],
+)
 def test_64_greedy_tokens_are_transformers_and_int8_costs_little(name, texts):
     folder = model_folder(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")

@@ -248,6 +248,7 @@ def test_impossible_settings_are_refused_before_any_work(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_kernel")
 def test_the_notebook_compresses_predicts_and_reports(
     resnet_folder, colours, tmp_path, monkeypatch

@@ -138,6 +138,7 @@ def test_collected_files_train_and_resume_on_their_own_device(tmp_path):
         collect(programs, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("warm_kernel")
 def test_the_notebook_tunes_a_function(monkeypatch):
     monkeypatch.setenv("TPU_PERF_MEASUREMENTS", "3")
