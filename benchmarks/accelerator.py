@@ -67,7 +67,7 @@ def fine_tuning(folder, batch=128, steps=10):
     frames = frames_of(model, Images("", list(pixels[:8]), labels[:8], ()))
     frozen = jax.device_put(Frozen(model.network, frames, None, None))
     step = compiled_step(Objective(model.card.preprocessing, 1), frozen, loop, data_mesh())
-    states = [initial_state(no_changes(model.network), loop)]
+    states = [jax.tree.map(np.array, initial_state(no_changes(model.network), loop))]
     width = backend.current().microbatch_images
     parts = pixels.reshape(-1, width, 224, 224, 3), labels.reshape(-1, width)
 
