@@ -23,6 +23,8 @@ class Backend:
     """Whether a step's layout graphs are vectorised. On CPU, a batched scatter is slow."""
     widest_kernel_as_matmul: int
     """Float convolutions up to this size are done by im2col."""
+    sums_convolutions_in_float32: bool
+    """An accelerator's bfloat16 kernels do so inside, and have no gradient with a wider result."""
     native_int8_convolution: bool
     """GPUs refuse most of them, and every accelerator has an int8 matmul."""
     microbatch_images: int
@@ -44,6 +46,7 @@ class Backend:
 CPU = Backend(
     graphs_at_once=False,
     widest_kernel_as_matmul=3,
+    sums_convolutions_in_float32=True,
     native_int8_convolution=True,
     microbatch_images=8,
     augmenting_threads=1,
@@ -62,6 +65,7 @@ CPU = Backend(
 ACCELERATOR = Backend(
     graphs_at_once=True,
     widest_kernel_as_matmul=0,
+    sums_convolutions_in_float32=False,
     native_int8_convolution=False,
     microbatch_images=128,
     augmenting_threads=min(16, os.cpu_count() or 1),

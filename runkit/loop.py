@@ -18,13 +18,13 @@ from runkit.distributed.devices import across_hosts, joined
 from runkit.errors import UserError
 from runkit.prefetch import prefetch
 from runkit.settings import LoopSettings
+from runkit.stopwatch import Stopwatch
 from runkit.storage.rundir import Record, RunDirectory
 from runkit.training.checkpoints import Checkpoints
 from runkit.training.curves import draw_curves
 from runkit.training.interruption import deferred_interruption
 from runkit.training.scalars import write_scalars
 from runkit.training.step import Batch, Params, Scalar, Schedule, compiled_step, initial_state
-from runkit.training.stopwatch import Stopwatch
 
 CHECKPOINT_SECONDS = 120
 BATCHES_AHEAD = 8

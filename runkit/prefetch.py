@@ -1,4 +1,7 @@
-"""Host work that runs ahead of its consumer."""
+"""Host work that runs ahead of its consumer.
+
+Grain would import JAX, which doubles the time of the commands that need none.
+"""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable

@@ -3,11 +3,12 @@
 import functools
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from runkit.errors import UserError
 from runkit.storage.files import read_text
@@ -50,6 +51,15 @@ def parse[T](kind: type[T], values: dict[str, Any], source: object = "settings")
 def as_plain(settings: Any) -> dict[str, Any]:
     """The JSON form of a settings dataclass; the inverse of `parse`."""
     return _adapter(type(settings)).dump_python(settings, mode="json", warnings=False)
+
+
+def defaults_of(kind: type) -> dict[str, Any]:
+    """The JSON form of the fields that have a default."""
+    found = {
+        f.name: f.default_factory() if callable(f.default_factory) else f.default
+        for f in fields(kind)
+    }
+    return to_jsonable_python({name: x for name, x in found.items() if x is not MISSING})
 
 
 def checked[T](settings: T) -> T:

@@ -15,14 +15,15 @@ from runkit.loop import Position
 from tests.helpers import ROOT, write_small_recipes
 from tests.skipnet.essays.small import write_essays
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-SERIES = {
-    "tpu_perf": ["README", "tpu_perf", "research", "autotune"],
-    "lm": ["README", "lm_training", "lm"],
-    "vision": ["README", "vision"],
-    "essays": ["README", "essays"],
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+FOLDERS = {
+    "tpu_perf": ["tpu_perf", "autotune"],
+    "lm": ["lm"],
+    "vision": ["vision"],
+    "essays": ["essays"],
 }
-"""A page's examples may use the runs of those before it."""
+ORDER = ["tutorial", "training", "reference", "research"]
+"""A page's examples may use the runs of those before it, and of the README."""
 SHORTER = {
     "tpu_perf.collect": "--programs tiles --configs 3 --rounds 2 --only "
     "matmul attention gravity histogram covariance",
@@ -36,6 +37,11 @@ MIRROR = "file:///no-mirror"
 
 def examples(page):
     return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def series(system):
+    pages = (ROOT / "docs" / folder / f"{name}.md" for folder in FOLDERS[system] for name in ORDER)
+    return [ROOT / "README.md", *filter(PAGES.__contains__, pages)]
 
 
 def system_of(line):
@@ -93,8 +99,8 @@ def test_the_examples_run(prepare, request, tmp_path, monkeypatch):
     monkeypatch.setenv("TPUGRAPHS_URL", MIRROR)
     monkeypatch.setattr(Position, "progress", lambda position, _: position.step / 2)
     names, commands = {}, 0
-    for name in SERIES[prepare.__name__]:
-        for language, source in examples(next(page for page in PAGES if page.stem == name)):
+    for page in series(prepare.__name__):
+        for language, source in examples(page):
             if language == "python":
                 exec(source, names)
                 continue
@@ -110,11 +116,11 @@ def test_the_examples_run(prepare, request, tmp_path, monkeypatch):
 
 def test_no_page_with_examples_is_left_out():
     # The trainers' tests start processes as hosts.md does.
-    run = {"hosts"}.union(*SERIES.values())
-    assert {page.stem for page in PAGES if examples(page)} == run
+    run = {ROOT / "docs/hosts.md"}.union(*map(series, FOLDERS))
+    assert set(filter(examples, PAGES)) <= run
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (file or page.name)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runkit.cli.command import Options, Result, run_command
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Results as text, for commands run without `--json`."""
 
 from runkit.cli.command import Result
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 
 
 def marked(text: str, result: Result) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from runkit.cli.command import Options, Result, run_command
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 
 
 @dataclass(frozen=True, kw_only=True)

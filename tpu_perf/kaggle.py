@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runkit.cli.command import HostOptions, Result, run_command
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 from tpu_perf.display import describe_submission
 from tpu_perf.options import SubmissionOptions
 

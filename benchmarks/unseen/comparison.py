@@ -17,7 +17,7 @@ from scipy.stats import kendalltau
 from benchmarks.unseen import networks, rules
 from benchmarks.unseen.programs import FILES, RANDOM_ALEXNET, Program
 from benchmarks.unseen.trees import train_trees
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 from tpu_perf.api import replay
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.table import Trust

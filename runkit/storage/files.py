@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -25,7 +26,7 @@ def local_path(path: str | Path) -> Path:
     """`Path` would take gs://bucket/x for a folder named "gs:"."""
     if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(path)):
         raise UserError(f"{path}: URLs are not supported; give a local path, or a mounted bucket")
-    return Path(path)
+    return Path(path).expanduser()
 
 
 @contextmanager
@@ -41,6 +42,11 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def remove(path: Path) -> None:
+    """Delete a file or a folder of a run, if it is there."""
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def write_failure(path: Path, error: Exception) -> UserError:

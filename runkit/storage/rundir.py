@@ -4,11 +4,11 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -16,7 +16,15 @@ from filelock import FileLock, Timeout
 
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
-from runkit.storage.files import PARTIAL_SUFFIX, local_path, read_json, replacing, write_json
+from runkit.stopwatch import Stopwatch
+from runkit.storage.files import (
+    PARTIAL_SUFFIX,
+    local_path,
+    read_json,
+    remove,
+    replacing,
+    write_json,
+)
 from runkit.storage.tensor_file import load_tensors, name_of, save_tensors
 
 FORMAT = 1
@@ -42,19 +50,31 @@ class RunDirectory:
     @classmethod
     @contextmanager
     def claim(
-        cls, path: Path, system: str, description: Record, *, extend: bool = False
+        cls,
+        path: Path,
+        system: str,
+        description: Record,
+        *,
+        defaults: Record | None = None,
+        extend: bool = False,
     ) -> Iterator["RunDirectory"]:
         """Start the described run in `path`, or reopen it, and keep other processes out.
 
-        With `extend`, the description may give the stored run a larger budget.
+        Args:
+            path: The run directory.
+            system: Whose run it is.
+            description: Everything that the result depends on.
+            defaults: Stands in for whatever an older release left out of its description.
+            extend: Whether the description may give the stored run a larger budget.
+
+        Raises:
+            UserError: If `path` holds other files or another run, or is in use.
         """
         manifest = {"format": FORMAT, "system": system, "description": description}
         with together(), ExitStack() as held:
             _start(local_path(path), manifest, held)
             run = cls.open(path, system)
-            changes = {
-                key: (old, new) for key, old, new in _differences(run.description, description)
-            }
+            changes = dict(_differences(run.description, description, defaults or {}))
             if extend and changes and changes.keys() <= BUDGET:
                 run._extend(manifest, {key: new for key, (_, new) in changes.items()})
                 run = cls.open(path, system)
@@ -76,12 +96,27 @@ class RunDirectory:
                 f"{self.path}: has trained for {spent['steps']} steps and "
                 f"{spent['max_minutes']:.2f} minutes; to extend it, give a larger total"
             )
-        self._summary.unlink(missing_ok=True)
+        remove(self._summary)
         write_json(self.path / MANIFEST, manifest)
 
     def stage(self, name: str) -> "RunDirectory":
         """For a run that trains more than once."""
         return RunDirectory(self.path / "stages" / name, self.description)
+
+    def once[R: Mapping[str, Any]](
+        self, work: Callable[[], R], valid: Callable[[R], bool] = lambda _: True
+    ) -> R:
+        """The stored result of this run or stage. `work` makes it, unless a `valid` one is there.
+
+        A result with no "seconds" is given those that `work` took, in earlier processes too.
+        """
+        if (stored := cast(R | None, self.summary())) is not None and valid(stored):
+            return stored
+        earlier = sum(record["seconds"] for record in self.read_log()[-1:])
+        with Stopwatch() as watch:
+            result = work()
+        self.finish({"seconds": earlier + watch.seconds + watch.compile_seconds, **result})
+        return cast(R, self.summary())
 
     @property
     def scratch(self) -> "RunDirectory":
@@ -151,9 +186,9 @@ class RunDirectory:
     @on_leader
     def drop_training_state(self, *, keep_best: bool = False) -> None:
         """For a finished stage. Its best weights go too if its result is kept in another form."""
-        shutil.rmtree(self.checkpoints, ignore_errors=True)
+        remove(self.checkpoints)
         if not keep_best:
-            self._weights.unlink(missing_ok=True)
+            remove(self._weights)
 
     @on_leader
     def write_log(self, records: list[Record]) -> None:
@@ -169,10 +204,10 @@ class RunDirectory:
             raise UserError(f"{self._log}: damaged ({error}); restore or delete it") from None
 
     @on_leader
-    def finish(self, summary: Record) -> None:
+    def finish(self, summary: Mapping[str, Any]) -> None:
         write_json(self._summary, summary)
         if (scratch := self.scratch) is not self:
-            shutil.rmtree(scratch.path, ignore_errors=True)
+            remove(scratch.path)
 
     @on_leader
     def summary(self) -> Record | None:
@@ -212,10 +247,10 @@ def _start(path: Path, manifest: Record, held: ExitStack) -> None:
         write_json(path / MANIFEST, manifest)
 
 
-def _differences(stored: Record, asked: Record) -> Iterator[tuple[str, Any, Any]]:
+def _differences(stored: Record, asked: Record, defaults: Record) -> Iterator[tuple[str, tuple]]:
     for key, new in asked.items():
-        old = stored.get(key)
+        old = stored.get(key, defaults.get(key))
         if isinstance(old, dict) and isinstance(new, dict):
-            yield from _differences(old, new)
+            yield from _differences(old, new, defaults.get(key) or {})
         elif old != new:
-            yield key, old, new
+            yield key, (old, new)

@@ -1,4 +1,7 @@
-"""An endless run of shuffled epochs, which can be entered at any point."""
+"""An endless run of shuffled epochs, which can be entered at any point.
+
+A stored run resumes in this order, so Grain's shuffle cannot take its place.
+"""
 
 import functools
 

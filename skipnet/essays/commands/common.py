@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runkit.cli.command import Options, Result
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 from skipnet.settings import Precision
 
 if TYPE_CHECKING:

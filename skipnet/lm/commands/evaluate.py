@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runkit.cli.command import Options, Result
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 from runkit.errors import UserError
 from skipnet.lm.commands.model_flags import ModelFlags
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runkit.cli.command import HostOptions, RecipeOptions, Result
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 from runkit.errors import UserError
 from skipnet.lm.training.settings import Recipe, arguments_of
 

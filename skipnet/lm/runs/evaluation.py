@@ -9,8 +9,8 @@ import numpy as np
 
 from runkit.errors import UserError
 from runkit.settings import parse
+from runkit.stopwatch import Stopwatch
 from runkit.storage.rundir import Record
-from runkit.training.stopwatch import Stopwatch
 from skipnet.lm.decoding.prompts import Prompt, batches
 from skipnet.lm.decoding.results import Answer, Generation, skip_ratio
 from skipnet.lm.language_model import LanguageModel

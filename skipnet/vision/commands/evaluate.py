@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from runkit.cli.command import Options, Result
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 from runkit.errors import UserError
 
 
@@ -38,4 +38,4 @@ def main(flags: Flags) -> Result:
 
 
 def describe(result: Result) -> str:
-    return table({key: {"": value} for key, value in result.items()}).lstrip(" \n")
+    return table({key: {"value": value} for key, value in result.items()})

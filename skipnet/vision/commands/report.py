@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runkit.cli.command import Options, Result
-from runkit.cli.text_table import table
+from runkit.cli.console import table
 
 _SHOWN = ("top1", "top5", "megabytes", "milliseconds", "images_per_second", "memory_megabytes")
 

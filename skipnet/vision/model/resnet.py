@@ -93,7 +93,9 @@ def convolve(x: Num[Array, "..."], weight: Any, stride: int, padding: Any = 0) -
     has_kernel = x.dtype != jnp.int8 or choices.native_int8_convolution
     if has_kernel and len(weight) > choices.widest_kernel_as_matmul:
         # The gradient of a convolution needs operands and a result of one type.
-        summed_in = result if x.dtype == jnp.int8 or choices is backend.CPU else x.dtype
+        summed_in = (
+            result if x.dtype == jnp.int8 or choices.sums_convolutions_in_float32 else x.dtype
+        )
         return jax.lax.conv_general_dilated(
             _padded(x, len(weight), padding),
             weight,

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from runkit.errors import UserError
-from runkit.training.stopwatch import Stopwatch
+from runkit.stopwatch import Stopwatch
 from skipnet.lm.api import FixedLayers, LanguageModel, Learned, NoSkipping, SkipDecode, StaticCut
 from skipnet.lm.decoding.engine import Engine
 from skipnet.lm.decoding.prefill import last_states

@@ -1,6 +1,6 @@
 """Candidate layouts for a simulated program, and costs in the manner of the real files.
 
-The cost model is stated in docs/data.md. A layout here is a tensor's two most minor axes.
+The cost model is stated in docs/tpu_perf/data.md. A layout here is a tensor's two most minor axes.
 """
 
 import itertools

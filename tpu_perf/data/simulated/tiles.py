@@ -1,4 +1,4 @@
-"""Simulated fusion kernels, their candidate tiles, and the cost of each (docs/data.md)."""
+"""Simulated fusion kernels, their candidate tiles, and the cost of each (docs/tpu_perf/data.md)."""
 
 import numpy as np
 from jaxtyping import Float, Int

@@ -1,6 +1,6 @@
 """The cost of each option before any training: a gate for each slot, times a magnitude.
 
-The weights were set by looking at five real programs, which docs/benchmarks.md names.
+The weights were set by looking at five real programs, which docs/tpu_perf/benchmarks.md names.
 """
 
 from typing import NamedTuple
