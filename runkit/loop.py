@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import jax
 import numpy as np
@@ -38,18 +37,24 @@ class Task:
     params: Params
     loss: Callable[..., Scalar]
     batch: Callable[[int], Batch]
-    """This host's share of a step's batch. Depending on the step alone, it makes resuming exact."""
-    validate: Callable[[Params], Record]
-    merit: Callable[[Record], float | None]
+    """This host's share of a step's batch, in the same shapes as the other hosts'.
+    Depending on the step alone, it makes resuming exact."""
+    validate: Callable[[Params], Mapping[str, Any]]
+    merit: Callable[[Any], float | None]
     """Of validation metrics. The weights with the highest are kept; None ranks last."""
     frozen: Any = None
     """Weights that are not trained. With them, the loss and batch are `accumulating_step`'s."""
-    in_one_shape: Callable[[Batch], Batch] = lambda batch: batch
-    """For shares whose shapes can differ from host to host."""
     merit_noise: float = 0
     """Later weights are kept if they come this close to the highest merit so far."""
     metadata: Record = field(default_factory=dict)
     """Stored with the best weights."""
+
+
+class Outcome(TypedDict):
+    steps: int
+    seconds: float
+    input_wait_fraction: float
+    best_step: int
 
 
 @dataclass
@@ -71,10 +76,21 @@ class Position:
         return int(self.progress(settings) * settings.validations + 1e-9)
 
 
-def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Record:
+def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Outcome:
     """Train until `settings.steps` or `settings.max_minutes`, from the run's last checkpoint.
 
-    `mesh` holds this host's devices.
+    Args:
+        task: The weights, the loss, the batches and the validation.
+        settings: The optimiser and the length of the run.
+        run: Receives the checkpoints, the log and the weights that validate best.
+        mesh: This host's devices.
+
+    Returns:
+        The steps and seconds trained, the share spent waiting for batches, and the best step.
+
+    Raises:
+        UserError: If the loss stops being finite, or a file cannot be written.
+        KeyboardInterrupt: After saving, if the run was asked to stop.
     """
     if settings.steps is None and settings.max_minutes is None:
         raise ValueError("a run needs a limit in steps or in minutes")
@@ -84,7 +100,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
     position, scratch = Position(), run.scratch
     say(f"training {task.title} on {everywhere.size} {mesh.devices.flat[0].device_kind}")
 
-    with deferred_interruption() as interruption, Checkpoints(scratch.checkpoints) as checkpoints:
+    with deferred_interruption() as should_stop, Checkpoints(scratch.checkpoints) as checkpoints:
         if restored := checkpoints.restore(state):
             state, position = restored[0], Position(**restored[1])
             say(f"resuming {run.path} from step {position.step}")
@@ -94,28 +110,32 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
         log = [record for record in scratch.read_log() if record["step"] <= position.step]
         losses = _RunningLoss(run)
         saved_at, stopping = position.seconds, False
-        earlier = position.seconds
         batches = prefetch(task.batch, itertools.count(position.step), ahead=BATCHES_AHEAD)
         bar = progress_bar(desc=task.title, total=1, bar_format=_BAR)
 
-        with closing(batches), bar, Stopwatch() as clock:
+        def is_boundary() -> bool:
+            due = position.validations_due(settings) > position.validations
+            return due or stopping or position.seconds - saved_at >= CHECKPOINT_SECONDS
+
+        with closing(batches), bar, hosts.stepping(), Stopwatch() as watch:
+            clock = _SharedClock(watch, position.step, position.seconds)
             while position.validations < settings.validations and not stopping:
-                asked = time.perf_counter()
-                batch = task.in_one_shape(next(batches))
-                position.input_wait_seconds += time.perf_counter() - asked
-                pace = Schedule(
-                    *np.array([position.progress(settings), settings.learning_rate], "f")
-                )
-                state, loss = train_step(state, batch, pace)
+                asked = watch.read()
+                batch = next(batches)
+                position.input_wait_seconds += max(0, watch.read() - asked)
+                schedule = np.array([position.progress(settings), settings.learning_rate], "f")
+                state, loss = train_step(state, batch, Schedule(*schedule))
                 losses.add(loss)
                 position.step += 1
-                # Hosts must decide alike, so they keep the leader's time and stop together.
-                heard = hosts.gather((earlier + clock.read(), interruption.is_set()))
-                position.seconds, stopping = heard[0][0], any(stop for _, stop in heard)
+                position.seconds, stopping = clock.estimate(position.step), should_stop()
+                if is_boundary() or not clock.step_seconds:
+                    losses.wait()
+                    position.seconds = clock.agree(position.step)
                 bar.update(position.progress(settings) - bar.n)
+                if not is_boundary():
+                    continue
 
-                due = position.validations_due(settings)
-                if due > position.validations:
+                if (due := position.validations_due(settings)) > position.validations:
                     position.validations = due
                     mean = losses.take_mean()
                     average = _on(mesh, state.average)
@@ -124,9 +144,6 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Re
                     hosts.on_leader(write_scalars)(scratch.tensorboard, log[-1])
                     headline = dict(itertools.islice(log[-1]["validation"].items(), 2))
                     bar.set_postfix({"loss": mean} | headline, refresh=False)
-                elif position.seconds - saved_at < CHECKPOINT_SECONDS and not stopping:
-                    continue
-                losses.wait()
                 checkpoints.save(position.step, state, asdict(position))
                 saved_at = position.seconds
     if stopping:
@@ -173,6 +190,26 @@ def _validate(
     if merit(record) >= max(map(merit, [run.best_record(), *log])) - task.merit_noise:
         run.save_best(params, record | task.metadata)
     return record
+
+
+@dataclass
+class _SharedClock:
+    """Hosts must decide alike. They ask for the leader's time at boundaries, and in between they
+    count steps at the speed so far."""
+
+    watch: Stopwatch
+    first_step: int
+    earlier_seconds: float
+    step_seconds: float = 0
+
+    def estimate(self, step: int) -> float:
+        counted = (step - self.first_step) * self.step_seconds
+        return self.earlier_seconds + (self.watch.read() if hosts.count() == 1 else counted)
+
+    def agree(self, step: int) -> float:
+        seconds = hosts.on_leader(self.watch.read)()
+        self.step_seconds = seconds / (step - self.first_step)
+        return self.earlier_seconds + seconds
 
 
 class _RunningLoss:

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -35,6 +36,19 @@ def warm_kernel(monkeypatch):
     """A notebook's kernel shares the tests' compiled programs."""
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", f"{os.environ['RUNKIT_CACHE']}/compiled")
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """The source and docs of the first release, from git's history."""
+    folder = tmp_path_factory.mktemp("released")
+    archive = subprocess.run(
+        ["git", "archive", "703613f"], cwd=Path(__file__).parents[1], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("this clone lacks the released commit; run git fetch --unshallow")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    return folder
 
 
 def real_data(name):

@@ -51,10 +51,10 @@ def rewrite(source, target, **changes):
     return target
 
 
-def start(module, *arguments, **environment):
+def start(module, *arguments, cwd=ROOT, **environment):
     return subprocess.Popen(
         [sys.executable, "-m", module, *map(str, arguments)],
-        cwd=ROOT,
+        cwd=cwd,
         env=os.environ | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -20,7 +20,7 @@ import tyro
 from runkit.cli.console import say
 from runkit.errors import UserError
 from runkit.settings import load_recipe
-from runkit.storage.files import cache_root, local_path
+from runkit.storage.paths import cache_root, with_urls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +70,8 @@ class HostOptions(Options):
 type Result = dict[str, Any]
 
 
-def run_command[O: Options](
-    kind: type[O], action: Callable[[O], Result], describe: Callable[[Result], str], words: int = 0
+def run_command[O: Options, R](
+    kind: type[O], action: Callable[[O], R], describe: Callable[[R], str], words: int = 0
 ) -> None:
     """Parse the flags, act, and print the result. The first `words` arguments name a subcommand."""
     # Importing and tracing make millions of objects that live on. Python would search them for
@@ -80,16 +80,15 @@ def run_command[O: Options](
     atexit.register(gc.freeze)
     with plain_errors():
         options = _parse_flags(kind, words)
-        local_path(getattr(options, "out", None) or "")
         # Only the leader would have a cache, and on CPUs a program that it loaded can deadlock
         # with the same program as the other hosts compiled it.
         joined = isinstance(options, HostOptions) and options.join()
         with contextlib.nullcontext() if joined else _keeping_compiled_programs():
             result = _within_memory(action, options)
-    print(json.dumps(result, allow_nan=False) if options.json else describe(result))
+    print(with_urls(json.dumps(result, allow_nan=False) if options.json else describe(result)))
 
 
-def _within_memory[O: Options](action: Callable[[O], Result], options: O) -> Result:
+def _within_memory[O: Options, R](action: Callable[[O], R], options: O) -> R:
     try:
         return action(options)
     except (RuntimeError, ValueError) as error:  # XLA's failures reach Python as either.

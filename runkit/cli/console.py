@@ -4,12 +4,13 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tabulate import tabulate
 from tqdm import tqdm
+
+from runkit.storage.paths import with_urls
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(with_urls(message), file=sys.stderr)
 
 
 def progress_bar(iterable: Iterable | None = None, **options: Any) -> tqdm:
@@ -20,6 +21,8 @@ def progress_bar(iterable: Iterable | None = None, **options: Any) -> tqdm:
 
 def table(rows: Mapping[str, Mapping[str, Any]]) -> str:
     """Named rows of figures, as aligned text."""
+    from tabulate import tabulate
+
     cells = [{"": name} | {key: _cell(x) for key, x in row.items()} for name, row in rows.items()]
     return tabulate(
         cells, "keys", "plain", stralign="right", colalign=["left"], disable_numparse=True

@@ -5,27 +5,45 @@ what it finds, so the hosts need share no disk and cannot see two versions of a 
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
 
-from runkit.distributed.conversation import Conversation
+from runkit.distributed.messages import all_gather
 from runkit.errors import UserError
 
 SECONDS_TO_GIVE_UP = 60
 """On a host that has stopped answering."""
 
-_current: ContextVar[Conversation | None] = ContextVar("conversation", default=None)
-_numbers = itertools.count()
+
+@dataclass
+class _Team:
+    listening: bool = True
+    """Whether the other hosts' next collective is an `exchange`, which can tell of a failure."""
+
+    def exchange(self, value: Any) -> list[Any]:
+        listening, self.listening = self.listening, False  # It is two collectives long.
+        messages = [x or {} for x in all_gather(None if value is None else {"value": value})]
+        if failure := next((x["failure"] for x in messages if "failure" in x), None):
+            raise UserError(failure)
+        self.listening = listening
+        return [message.get("value") for message in messages]
+
+    def fail(self, error: BaseException) -> None:
+        self.listening = False
+        all_gather({"failure": f"host {jax.process_index()}: {str(error) or 'interrupted'}"})
+
+
+_current: ContextVar[_Team | None] = ContextVar("team", default=None)
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
     """With no coordinator, JAX asks the TPU pod or the cluster for all three."""
-    jax.config.update("jax_enable_preemption_service", False)  # The loop handles SIGTERM.
     try:
         jax.distributed.initialize(
             coordinator,
@@ -52,11 +70,32 @@ def together() -> Iterator[None]:
     if jax.process_count() == 1 or _current.get():
         yield
         return
-    with Conversation(next(_numbers)) as conversation, _in(conversation):
-        yield
+    if not jax.distributed.is_initialized():
+        raise UserError(
+            f"this is one of {jax.process_count()} hosts; run the command on all of them with "
+            "--distributed, or call jax.distributed.initialize() first"
+        )
+    try:
+        with _in(team := _Team()):
+            yield
+    except BaseException as error:
+        if team.listening:
+            team.fail(error)
+        raise
+    team.exchange(None)
+
+
+@contextmanager
+def stepping() -> Iterator[None]:
+    """Hosts that wait inside a compiled step cannot hear of an error. JAX ends them instead."""
+    team = _current.get() or _Team()
+    team.listening = False
+    yield
+    team.listening = True
 
 
 def count() -> int:
+    """The hosts that are at work together here."""
     return jax.process_count() if _current.get() else 1
 
 
@@ -68,8 +107,7 @@ def share(total: int) -> slice:
 
 def gather[T](value: T) -> list[T]:
     """Every host's value, the leader's first."""
-    conversation = _current.get()
-    return conversation.turn(value, lambda values: values) if conversation else [value]
+    return team.exchange(value) if (team := _current.get()) else [value]
 
 
 def on_leader[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -77,17 +115,22 @@ def on_leader[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def led(*args: P.args, **kwargs: P.kwargs) -> T:
-        conversation = _current.get()
-        with _in(None):
-            call = functools.partial(function, *args, **kwargs)
-            return conversation.turn(None, lambda _: call()) if conversation else call()
+        if not (team := _current.get()):
+            return function(*args, **kwargs)
+        try:
+            with _in(None):
+                result = None if jax.process_index() else function(*args, **kwargs)
+        except BaseException as error:
+            team.fail(error)
+            raise
+        return team.exchange(result)[0]
 
     return led
 
 
 @contextmanager
-def _in(conversation: Conversation | None) -> Iterator[None]:
-    token = _current.set(conversation)
+def _in(team: _Team | None) -> Iterator[None]:
+    token = _current.set(team)
     try:
         yield
     finally:

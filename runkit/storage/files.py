@@ -1,9 +1,8 @@
-"""Where caches live, and how to write a file that is either whole or absent."""
+"""Reading within limits, and writing a file that is either whole or absent."""
 
 import errno
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,31 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from runkit.errors import UserError
+from runkit.storage.paths import PARTIAL_SUFFIX, delete_from_bucket, local_path, write_back
 
-PARTIAL_SUFFIX = ".partial"
 MAX_TEXT_BYTES, MAX_LINES = 2 * 10**9, 5_000_000
-
-
-def cache_root() -> Path:
-    """Downloads, prepared data and compiled programs: all of it can be made again."""
-    return Path(os.environ.get("RUNKIT_CACHE", "~/.cache/runkit")).expanduser()
-
-
-def local_path(path: str | Path) -> Path:
-    """`Path` would take gs://bucket/x for a folder named "gs:"."""
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", str(path)):
-        raise UserError(f"{path}: URLs are not supported; give a local path, or a mounted bucket")
-    return Path(path).expanduser()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` only if the block finishes."""
-    partial = local_path(path).with_name(path.name + PARTIAL_SUFFIX)
+    path = local_path(path)
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         partial.replace(path)
+        write_back(path)
     except OSError as error:
         raise write_failure(path, error) from None
     finally:
@@ -46,7 +35,10 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def remove(path: Path) -> None:
     """Delete a file or a folder of a run, if it is there."""
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    delete_from_bucket(path)
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def write_failure(path: Path, error: Exception) -> UserError:

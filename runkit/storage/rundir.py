@@ -17,19 +17,12 @@ from filelock import FileLock, Timeout
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
 from runkit.stopwatch import Stopwatch
-from runkit.storage.files import (
-    PARTIAL_SUFFIX,
-    local_path,
-    read_json,
-    remove,
-    replacing,
-    write_json,
-)
+from runkit.storage.files import local_path, read_json, remove, replacing, write_json
+from runkit.storage.paths import LOCK, PARTIAL_SUFFIX
 from runkit.storage.tensor_file import load_tensors, name_of, save_tensors
 
 FORMAT = 1
 MANIFEST = "run.json"
-LOCK = ".lock"
 BUDGET = {"steps", "max_minutes"}
 
 type Record = dict[str, Any]
@@ -45,7 +38,8 @@ class RunDirectory:
 
     @classmethod
     def open(cls, path: Path, system: str) -> "RunDirectory":
-        return cls(path, _description_in(path, system))
+        """A stored run of this system. Anything else at `path` is a `UserError`."""
+        return cls(path := local_path(path), _description_in(path, system))
 
     @classmethod
     @contextmanager
@@ -72,7 +66,7 @@ class RunDirectory:
         """
         manifest = {"format": FORMAT, "system": system, "description": description}
         with together(), ExitStack() as held:
-            _start(local_path(path), manifest, held)
+            _start(path := local_path(path), manifest, held)
             run = cls.open(path, system)
             changes = dict(_differences(run.description, description, defaults or {}))
             if extend and changes and changes.keys() <= BUDGET:

@@ -1,7 +1,8 @@
 """The newest training state of a run, kept by Orbax on the leader."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,8 +12,12 @@ import jax
 import orbax.checkpoint as ocp
 
 from runkit.distributed.hosts import on_leader
-from runkit.storage.files import write_failure
+from runkit.storage.files import remove, write_failure
+from runkit.storage.paths import delete_from_bucket, in_bucket, write_back
 from runkit.training.step import TrainState
+
+LAST_UPLOADED = "_CHECKPOINT_METADATA"
+"""A bucket cannot rename a folder, so a checkpoint there is whole once it has this file."""
 
 
 class Checkpoints:
@@ -20,6 +25,8 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._uploader = ThreadPoolExecutor(1)
+        self._upload: Future | None = None
 
     def __enter__(self) -> Self:
         # Orbax logs a traceback from each of its threads for the failure that it also raises.
@@ -31,6 +38,7 @@ class Checkpoints:
         try:
             if "_manager" in vars(self):
                 with self._writing():
+                    self._wait_for_upload()
                     self._manager.close()
         finally:
             logging.getLogger("absl").setLevel(self._log_level)
@@ -43,7 +51,22 @@ class Checkpoints:
             state=ocp.args.StandardSave(snapshot), position=ocp.args.JsonSave(position)
         )
         with self._writing():
-            self._manager.save(step, args=items)
+            self._wait_for_upload()
+            earlier = self._manager.all_steps()
+            if self._manager.save(step, args=items) and in_bucket(self._folder):
+                self._upload = self._uploader.submit(self._write_back, step, earlier)
+
+    def _write_back(self, step: int, earlier: Iterable[int]) -> None:
+        self._manager.wait_until_finished()
+        files = filter(Path.is_file, (self._folder / str(step)).rglob("*"))
+        for file in sorted(files, key=lambda file: file.name == LAST_UPLOADED):
+            write_back(file)
+        for old in earlier:
+            delete_from_bucket(self._folder / str(old))
+
+    def _wait_for_upload(self) -> None:
+        if self._upload:
+            self._upload.result()
 
     def restore(self, like: TrainState) -> tuple[TrainState, dict[str, Any]] | None:
         if found := self._latest(like):
@@ -63,6 +86,9 @@ class Checkpoints:
     @cached_property
     def _manager(self) -> ocp.CheckpointManager:
         self._folder.mkdir(parents=True, exist_ok=True)
+        for saved in self._folder.iterdir() if in_bucket(self._folder) else ():
+            if not (saved / LAST_UPLOADED).exists():
+                remove(saved)
         alone = ocp.options.MultiprocessingOptions(active_processes={0})
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, cleanup_tmp_directories=True, create=False, multiprocessing_options=alone

@@ -1,4 +1,3 @@
-import itertools
 import json
 import resource
 import signal
@@ -11,8 +10,8 @@ import pytest
 
 from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
-from runkit.loop import Task, fit
-from runkit.settings import LoopSettings
+from runkit.loop import Position, Task, fit
+from runkit.settings import LoopSettings, defaults_of
 from runkit.storage.rundir import RunDirectory
 from runkit.training.checkpoints import Checkpoints
 
@@ -38,6 +37,18 @@ REGRESSION = Task(
 def run_task(path, task=REGRESSION, settings=SETTINGS):
     with RunDirectory.claim(path, "test", {"size": {"width": 1}}) as run:
         return run, fit(task, settings, run, data_mesh())
+
+
+def signal_after(step, number, patch=setattr):
+    """The process gets a signal, once, when it has made this many steps."""
+    progress, waiting = Position.progress, [number]
+
+    def signalling(position, settings):
+        if position.step == step and waiting:
+            signal.raise_signal(waiting.pop())
+        return progress(position, settings)
+
+    patch(Position, "progress", signalling)
 
 
 def test_fits_logs_and_draws(tmp_path):
@@ -100,16 +111,10 @@ def test_with_a_scratch_folder_a_run_holds_only_results(tmp_path, monkeypatch):
     assert len(run.read_log()) == 5 and not any((tmp_path / "scratch").iterdir())
 
 
-def test_preemption_keeps_every_step(tmp_path):
-    steps = itertools.count(1)
-
-    def preempted(batch):
-        if next(steps) == 57:
-            signal.raise_signal(signal.SIGTERM)
-        return batch
-
+def test_preemption_keeps_every_step(tmp_path, monkeypatch):
+    signal_after(56, signal.SIGTERM, monkeypatch.setattr)
     with pytest.raises(KeyboardInterrupt):
-        run_task(tmp_path, replace(REGRESSION, in_one_shape=preempted))
+        run_task(tmp_path)
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["57"]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
@@ -159,6 +164,27 @@ def test_refuses_a_different_run_a_busy_run_and_other_files(tmp_path):
         claim(tmp_path / "run", width=2)
     with pytest.raises(UserError, match="holds other files"):
         claim(tmp_path)
+
+
+def test_a_setting_added_since_a_run_began_need_only_have_its_default(tmp_path):
+    def claim(**settings):
+        defaults = {"settings": defaults_of(LoopSettings)}
+        with RunDirectory.claim(tmp_path, "test", {"settings": settings}, defaults=defaults):
+            pass
+
+    claim(seed=3)
+    claim(seed=3, validations=LoopSettings.validations)
+    with pytest.raises(UserError, match="validations was 20, now 4"):
+        claim(seed=3, validations=4)
+
+
+def test_a_stage_is_worked_once_while_its_result_is_valid(tmp_path):
+    results = iter([{"value": 1}, {"value": 2, "seconds": 7}])
+    stage = RunDirectory(tmp_path, {}).stage("fit")
+    stage.write_log([{"seconds": 100}])
+    first = stage.once(results.__next__)
+    assert first["seconds"] > 100 and stage.once(results.__next__) == first
+    assert stage.once(results.__next__, lambda x: x["value"] > 1) == {"value": 2, "seconds": 7}
 
 
 def test_refuses_a_newer_format(tmp_path):

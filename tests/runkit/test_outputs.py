@@ -36,7 +36,7 @@ def test_a_url_makes_no_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="URLs"):
         note_path("s3://bucket/note")
-    with pytest.raises(UserError, match="URLs"), RunDirectory.claim("gs://bucket/x", "test", {}):
+    with pytest.raises(UserError, match="URLs"), RunDirectory.claim("https://bucket/x", "test", {}):
         pass
     assert not any(tmp_path.iterdir())
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.storage.files import cache_root, read_json, write_json
+from runkit.storage.files import read_json, write_json
+from runkit.storage.paths import cache_root
 from runkit.storage.rundir import Record
 from tpu_perf.tuning.measuring.correctness.outputs import Rejected
 from tpu_perf.tuning.measuring.spaces import Space, TileSpace
