@@ -7,6 +7,7 @@ from flax import nnx
 from nbclient import NotebookClient
 
 from tests.helpers import ROOT, files_of
+from tests.tpu_perf.research.tile_model import TileModel
 from tpu_perf.api import (
     LoopSettings,
     UserError,
@@ -38,17 +39,6 @@ def test_a_batch_holds_the_files_own_arrays(demo, collection):
             rows = (file["node_config_feat"] == config).all(axis=(1, 2))
         seconds = np.exp(graph.globals["log_seconds"][0, 0])
         assert seconds == pytest.approx(file["config_runtime"][rows].mean() / 1e9, rel=0.02)
-
-
-class TileModel(nnx.Module):
-    def __init__(self, activation=nnx.relu):
-        rngs, self.activation = nnx.Rngs(0), activation
-        self.hidden, self.output = nnx.Linear(24, 16, rngs=rngs), nnx.Linear(16, 1, rngs=rngs)
-        self.dropout = nnx.Dropout(0.1, rngs=rngs)
-
-    def __call__(self, batch):
-        hidden = self.activation(self.hidden(jnp.log1p(batch.globals["tiles"])))
-        return self.output(self.dropout(hidden))[..., 0]
 
 
 def squared_rank_error(scores, labels):

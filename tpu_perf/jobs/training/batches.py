@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import starmap
-from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -18,6 +16,7 @@ from tpu_perf.data.prepared import PreparedGraph
 from tpu_perf.model import buckets
 from tpu_perf.model.grouped.encoder import GroupEncoder
 from tpu_perf.model.network import Block, Encoder, Network
+from tpu_perf.model.per_node.network import NodeEncoder
 from tpu_perf.ranking.losses import Labels
 
 CACHE_BYTES = 256 << 20
@@ -46,8 +45,8 @@ class Batches:
     """Draws groups of graphs of one bucket, each with a block, and uses each group `reuse` times.
 
     Every graph is equally likely however many configs it has, as in the metrics. One with
-    frequencies is drawn both with and without them. Every host draws the same groups, and reads
-    and numbers only its share of each.
+    frequencies is drawn both with and without them. Every host makes the same draws and pads its
+    share to the same shape, without asking the others.
     """
 
     def __init__(
@@ -74,6 +73,8 @@ class Batches:
             ),
             strict=True,
         )
+        # Only the rounds that see the configs make one block of a graph larger than another.
+        self._sizes_vary = isinstance(self.encoders[0], NodeEncoder) and network.settings.hops > 0
         self._numbered = cached(LRUCache(CACHE_BYTES, _bytes))(self._number)
         self._group = lru_cache(SPACING * reuse + 1)(self._draw_group)
 
@@ -94,15 +95,6 @@ class Batches:
         order = np.argsort(keys, axis=1).astype(np.int32)
         return Example(blocks, order, Labels(*(np.take_along_axis(x, order, 1) for x in labels)))
 
-    def in_one_shape(self, example: Example) -> Example:
-        """Another host's share may hold a block that outgrew its bucket."""
-        own = [leaf.shape[1] if leaf.ndim > 1 else 0 for leaf in jax.tree.leaves(example.block)]
-        shape = [max(lengths) for lengths in zip(*hosts.gather(own), strict=True)]
-        if shape == own:
-            return example
-        blocks = [jax.tree.map(itemgetter(i), example.block) for i in range(len(example.order))]
-        return example._replace(block=buckets.stack(blocks, np.array(shape)))
-
     def _draw_group(self, number: int) -> tuple[Block, Labels]:
         rng = np.random.default_rng([self._seed, 0, number])
         bucket = rng.choice(self._bucket_of)
@@ -112,9 +104,14 @@ class Batches:
             entry = self._graphs[index].entry
             parts = -(-entry.configs // (entry.blocks * self._length))
             drawn.append((index, *rng.integers([entry.blocks, parts]).tolist()))
-        blocks, labels = zip(*starmap(self._numbered, drawn[self._share]), strict=True)
-        needed = np.max([buckets.sizes_of(block) for block in blocks], axis=0)
-        shape = buckets.from_plan(self.shapes[bucket:], needed)
+        shape = self.shapes[bucket]
+        if self._sizes_vary:  # Any host's block may outgrow the bucket, so each host numbers all.
+            numbered = [self._numbered(*draw) for draw in drawn]
+            needed = np.max([buckets.sizes_of(block) for block, _ in numbered], axis=0)
+            shape, own = buckets.from_plan(self.shapes[bucket:], needed), numbered[self._share]
+        else:
+            own = [self._numbered(*draw) for draw in drawn[self._share]]
+        blocks, labels = zip(*own, strict=True)
         return buckets.stack(blocks, shape), jax.tree.map(lambda *xs: np.stack(xs), *labels)
 
     def _number(self, index: int, block: int, part: int) -> tuple[Block, Labels]:

@@ -19,6 +19,8 @@ SHARPNESS_RATE = 10
 
 
 def batch_loss(network: Network, name: LossName) -> Loss:
+    """The mean over a batch's graphs of the named loss, as a function of weights and batch."""
+
     def example_loss(params: Any, example: Example) -> Float[Array, ""]:
         scores = network.scores(params["network"], example.block)[example.order]
         sharpness = jnp.exp(SHARPNESS_RATE * params["sharpness"])
@@ -26,11 +28,8 @@ def batch_loss(network: Network, name: LossName) -> Loss:
 
     def loss(params: Any, batch: Example) -> Float[Array, ""]:
         each = partial(example_loss, params)
-        # A per-node block can fill a device by itself.
-        is_wide = network.kind == "tile" or (
-            network.is_grouped and backend.current().graphs_at_once
-        )
-        losses = jax.vmap(each)(batch) if is_wide else jax.lax.map(each, batch)
-        return losses.mean()
+        if network.kind == "tile" or backend.current().graphs_at_once:
+            return jax.vmap(each)(batch).mean()
+        return jax.lax.map(each, batch).mean()
 
     return loss

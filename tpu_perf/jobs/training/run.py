@@ -158,7 +158,6 @@ def _fit(
         validate=validate,
         merit=validation.merit,
         merit_noise=TAU_NOISE if network.is_grouped and settings.loss != "mse" else 0,
-        in_one_shape=batches.in_one_shape,
         metadata={"programs": sorted(programs)} if network.is_grouped else {},
     )
     outcome = fit(task, loop, run, mesh)
