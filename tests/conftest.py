@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -49,6 +50,15 @@ def released(tmp_path_factory):
         pytest.skip("this clone lacks the released commit; run git fetch --unshallow")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
     return folder
+
+
+@pytest.fixture
+def empty_bucket(tmp_path_factory, monkeypatch):
+    """Makes gs:// URLs lead to a local folder."""
+    from tests.runkit.stand_in import gcsfs
+
+    monkeypatch.setenv("TEST_BUCKETS", str(tmp_path_factory.mktemp("objects")))
+    monkeypatch.setitem(sys.modules, "gcsfs", gcsfs)
 
 
 def real_data(name):

@@ -44,6 +44,13 @@ def series(system):
     return [ROOT / "README.md", *filter(PAGES.__contains__, pages)]
 
 
+def released_series(system, released):
+    names = {"tpu_perf": ["tpu_perf", "autotune"], "lm": ["lm_training", "lm"]}.get(
+        system, [system]
+    )
+    return [released / "README.md", *(released / f"docs/{name}.md" for name in names)]
+
+
 def system_of(line):
     return line[3] if line[2] == "skipnet" else "tpu_perf"
 
@@ -92,14 +99,18 @@ def essays(here, fixture):
         for prepare in (tpu_perf, lm, vision, essays)
     ],
 )
-def test_the_examples_run(prepare, request, tmp_path, monkeypatch):
+@pytest.mark.parametrize("docs", ["current", pytest.param("released", marks=pytest.mark.slow)])
+def test_the_examples_run(prepare, docs, request, tmp_path, monkeypatch):
+    pages = series(prepare.__name__)
+    if docs == "released":
+        pages = released_series(prepare.__name__, request.getfixturevalue("released"))
     prepare(tmp_path, request.getfixturevalue)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RUNKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("TPUGRAPHS_URL", MIRROR)
     monkeypatch.setattr(Position, "progress", lambda position, _: position.step / 2)
     names, commands = {}, 0
-    for page in series(prepare.__name__):
+    for page in pages:
         for language, source in examples(page):
             if language == "python":
                 exec(source, names)

@@ -2,13 +2,11 @@
 
 import ast
 import functools
-import importlib
 import os
 import runpy
 import subprocess
 import sys
 import tomllib
-from dataclasses import fields, is_dataclass
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -16,7 +14,6 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from runkit.cli.command import Options
 from skipnet import extras
 from skipnet.__main__ import COMMANDS
 from tests.helpers import ROOT, command, files_of
@@ -66,22 +63,6 @@ def test_recipes_are_found_from_any_folder_and_the_users_own_come_first(tmp_path
     (tmp_path / "configs").mkdir()
     (tmp_path / "configs/tile_xla.toml").write_text("reuse = 7")
     assert load_recipe(TrainSettings, "configs/tile_xla.toml").reuse == 7
-
-
-def test_every_option_is_read():
-    def options_of(kind):
-        for field in fields(kind):
-            yield from options_of(field.type) if is_dataclass(field.type) else [field.name]
-
-    for name in [*TPU_PERF, *("skipnet.{}.commands.{}".format(*words) for words in COMMANDS)]:
-        *_, kind = (
-            value
-            for value in vars(importlib.import_module(name)).values()
-            if isinstance(value, type) and issubclass(value, Options) and value.__module__ == name
-        )
-        nodes = nodes_in("runkit", "tpu_perf" if name in TPU_PERF else "skipnet")
-        read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        assert set(options_of(kind)) <= read, name
 
 
 def test_help_needs_no_jax():

@@ -1,5 +1,4 @@
 import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,12 +17,9 @@ RUN = "gs://bucket/runs/a"
 
 
 @pytest.fixture(autouse=True)
-def new_machine(tmp_path, monkeypatch):
-    """Gives an empty bucket, and a function that loses this machine's copy of it."""
-    (tmp_path / "objects").mkdir()
-    monkeypatch.setenv("TEST_BUCKETS", str(tmp_path / "objects"))
+def new_machine(empty_bucket, tmp_path, monkeypatch):
+    """Gives a function that loses this machine's copy of the bucket."""
     monkeypatch.setenv("RUNKIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setitem(sys.modules, "gcsfs", gcsfs)
     return lambda: shutil.rmtree(tmp_path / "cache")
 
 
