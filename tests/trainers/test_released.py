@@ -25,7 +25,7 @@ def test_a_released_run_opens_resumes_and_gives_the_same_answers(trainer, releas
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     old = trainer.start(whole, cwd=released)
     while old.poll() is None and not any(whole.glob("**/checkpoints/*[0-9]")):
-        time.sleep(0.001)
+        time.sleep(0.005)
     old.send_signal(signal.SIGSTOP)
     shutil.copytree(whole, cut)
     old.send_signal(signal.SIGCONT)
