@@ -33,4 +33,6 @@ def _is_users_jvp(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "custom_jvp_call":
         return False
     source = Path(equation.params["call_jaxpr"].debug_info.func_filename or "")
-    return not source.is_relative_to(Path(jax.__file__).with_name("_src"))
+    root = Path(jax.__file__).parent
+    # The kernels in jax.experimental do take block sizes.
+    return not source.is_relative_to(root) or source.is_relative_to(root / "experimental")

@@ -60,7 +60,8 @@ class _Interpreter:
 
         def read(atom: Any) -> Any:
             value = atom.val if isinstance(atom, Literal) else values[atom]
-            return _cast(value, self._dtype(atom.aval.dtype))
+            is_ref = isinstance(atom.aval, jax.ref.AbstractRef)
+            return value if is_ref else _cast(value, self._dtype(atom.aval.dtype))
 
         for equation in jaxpr.eqns:
             with equation.ctx.manager:
@@ -74,18 +75,35 @@ class _Interpreter:
             return self.run(params.get("call_jaxpr") or params["jaxpr"], *operands)
         if primitive.name in _PLACEMENTS:
             return operands
-        if primitive.name == "pallas_call":
-            return self.run(_kernel_as_loop(equation), *operands)
         if primitive.name == "shard_map":
             return self._shard_map(params, operands)
-        if primitive.name in _FIXED_PRECISION:
-            operands = [*map(_cast, operands, (aval.dtype for aval in _input_avals(equation)))]
+        if primitive.name == "pallas_call":
+            params |= self._interpreted_kernel(params)
+        elif primitive.name in _FIXED_PRECISION:
+            operands = [*map(_cast, operands, (atom.aval.dtype for atom in equation.invars))]
         else:
             params = {name: self._parameter(value) for name, value in params.items()}
             if "precision" in params:
                 params["precision"] = (jax.lax.Precision.HIGHEST,) * 2
         results = primitive.bind(*operands, **primitive.get_bind_params(params))
         return results if primitive.multiple_results else [results]
+
+    def _interpreted_kernel(self, params: dict[str, Any]) -> dict[str, Any]:
+        """No accelerator compiles a Pallas kernel in float64, but `interpret=True` runs one."""
+        grid = params["grid_mapping"]
+        with grid.trace_env():
+            kernel = self._parameter(params["jaxpr"])
+        blocks = tuple(
+            x.replace(block_aval=self._aval(x.block_aval), array_aval=self._aval(x.array_aval))
+            for x in grid.block_mappings
+        )
+        scratch = tuple(map(self._aval, grid.scratch_avals))
+        return {
+            "jaxpr": kernel,
+            "grid_mapping": grid.replace(block_mappings=blocks, scratch_avals=scratch),
+            "out_avals": tuple(map(self._aval, params["out_avals"])),
+            "interpret": True,
+        }
 
     def _shard_map(self, params: dict[str, Any], operands: list[Any]) -> Sequence[Any]:
         return jax.shard_map(
@@ -99,11 +117,15 @@ class _Interpreter:
         if isinstance(value, np.dtype):
             return self._dtype(value)
         if isinstance(value, Jaxpr):
-            avals = [aval.update(dtype=self._dtype(aval.dtype)) for aval in value.in_avals]
-            return jax.make_jaxpr(partial(self.run, value))(*avals)
+            return jax.make_jaxpr(partial(self.run, value))(*map(self._aval, value.in_avals))
         if isinstance(value, tuple) and any(isinstance(x, Jaxpr) for x in value):
             return getattr(value, "_make", tuple)(map(self._parameter, value))
         return value
+
+    def _aval(self, aval: Any) -> Any:
+        if isinstance(aval, jax.ref.AbstractRef):
+            return aval.update(inner_aval=self._aval(aval.inner_aval))
+        return aval.update(dtype=self._dtype(aval.dtype))
 
     def _dtype(self, dtype: Any) -> Any:
         if jnp.issubdtype(dtype, jnp.complexfloating):
@@ -113,15 +135,3 @@ class _Interpreter:
 
 def _cast(value: Any, dtype: Any) -> Any:
     return jnp.asarray(value, dtype) if jnp.issubdtype(dtype, jnp.number) else value
-
-
-def _input_avals(equation: JaxprEqn) -> list[Any]:
-    return [atom.aval for atom in equation.invars]
-
-
-def _kernel_as_loop(equation: JaxprEqn) -> Jaxpr:
-    """What `interpret=True` runs. JAX has no public way to trace it."""
-    from jax._src.pallas.hlo_interpreter import pallas_call_hlo_interpret
-
-    params = {name: value for name, value in equation.params.items() if name != "interpret"}
-    return jax.make_jaxpr(partial(pallas_call_hlo_interpret, **params))(*_input_avals(equation))
