@@ -9,20 +9,17 @@ from typing import Any
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.rundir import Record
 from tpu_perf.tuning.cache import TuningCache
 from tpu_perf.tuning.measuring.spaces import Tiles, space_of
-from tpu_perf.tuning.measuring.timing import Bench
+from tpu_perf.tuning.measuring.timing import Harness
+from tpu_perf.tuning.results import Rejection
 from tpu_perf.tuning.search import load_for_tuning
 from tpu_perf.tuning.tuner import MAX_MEASUREMENTS, Tuner
 
 
 @dataclass(frozen=True)
 class Tuned:
-    """Call it as you would the function, without the block sizes.
-
-    On other shapes or dtypes than it was tuned on, it runs the default.
-    """
+    """The tuned function, called without block sizes. On other shapes it runs the default."""
 
     function: Callable
     config: dict[str, Any]
@@ -30,7 +27,7 @@ class Tuned:
     speed_up: float
     """Over the default, in timings that chose nothing, made by this call. 1 for the default."""
     measurements: int
-    rejected: list[Record]
+    rejected: list[Rejection]
     """The candidates that failed or gave other outputs, each with its cause."""
     cached: bool
 
@@ -78,20 +75,14 @@ def autotune(
         raise UserError(f"tolerance is {tolerance}; give a finite number of at least 0")
     space = space_of(function, arguments, tiles, default)
     ranker = load_for_tuning(run, space.kind) if run else None
-    tuner = Tuner(space, Bench(space, tolerance), ranker, np.random.default_rng(seed))
+    tuner = Tuner(space, Harness(space, tolerance), ranker, np.random.default_rng(seed))
     start = ranker and ranker.run.best_record()
     entry = TuningCache(space, [tiles, default, start, measurements, seconds, tolerance, seed])
-    earlier = (entry.read() or entry.migrate(tuner.bench)) if cache else None
-    recalled = earlier and tuner.confirmed(earlier)
+    earlier = (entry.read() or entry.migrate(tuner.harness)) if cache else None
+    recalled = earlier and tuner.revalidate(earlier)
     result, speed_up = recalled or tuner.run(measurements, seconds)
     if cache and not recalled:
         entry.write(result, tuner.tried)
     choice = np.array(result.choice)
-    return Tuned(
-        space.compiled(choice),
-        space.described(choice),
-        speed_up,
-        result.measurements,
-        result.rejected,
-        cached=bool(recalled),
-    )
+    tuned, config = space.compiled(choice), space.config_of(choice)
+    return Tuned(tuned, config, speed_up, result.measurements, result.rejected, bool(recalled))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import Options, Result, run_command
+from runkit.cli.command import Options, run_command
 from runkit.cli.console import table
+from tpu_perf.tuning.results import CollectResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,17 +20,17 @@ class Flags(Options):
     configs: int = 128
     """The most candidates of a program."""
     rounds: int = 32
-    """Of timing. Half give the runtimes, and half a retest."""
+    """How often each candidate is timed. Half give the runtimes, and half a retest."""
 
 
-def main(options: Flags) -> Result:
+def main(options: Flags) -> CollectResult:
     from tpu_perf.tuning.measuring.collecting import collect, programs_in
 
     programs = programs_in(options.programs, options.only)
     return collect(programs, options.out, options.configs, options.rounds)
 
 
-def describe(result: Result) -> str:
+def describe(result: CollectResult) -> str:
     lines = [table(result["programs"]), f"measured on {result['device']}, in {result['out']}"]
     if result["reused"]:
         lines.append(f"unchanged, and so kept from an earlier run: {', '.join(result['reused'])}")

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.cli.command import Options, Result, run_command
+from runkit.cli.command import Options, run_command
 from runkit.cli.console import table
 from tpu_perf.display import marked
+from tpu_perf.tuning.results import Explanation
 
 TERMS_SHOWN = 15
 
@@ -25,21 +26,21 @@ class Flags(Options):
     """The picture, a PNG. By default it goes in RUN/explanations/."""
 
 
-def main(options: Flags) -> Result:
+def main(options: Flags) -> Explanation:
     from tpu_perf.tuning.explanation import explain
 
     out = options.out or options.run / "explanations" / f"{options.file.stem}_{options.row}.png"
     return explain(options.run, options.file, options.row, options.against, out)
 
 
-def describe(result: Result) -> str:
-    key, column = ("change", "of runtime") if result["is_runtime"] else ("share", "of differences")
+def describe(result: Explanation) -> str:
+    column = "of runtime" if result["is_runtime"] else "of differences"
     rows = {
         term["name"]: {
             "shape": "x".join(map(str, term["shape"])),
             "layouts": term["layouts"],
             "against": term["layouts_against"],
-            column: f"{term[key]:+.2%}",
+            column: f"{term['change'] if result['is_runtime'] else term['share']:+.2%}",
         }
         for term in result["terms"][:TERMS_SHOWN]
     }

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.cli.command import Options, Result, run_command
+from runkit.cli.command import Options, run_command
 from runkit.cli.console import table
+from tpu_perf.tuning.results import FeaturizeResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +19,13 @@ class Flags(Options):
     """FILE.npz. A file of several kernels becomes the folder FILE/."""
 
 
-def main(options: Flags) -> Result:
+def main(options: Flags) -> FeaturizeResult:
     from tpu_perf.tuning.featurising import featurize_file
 
     return featurize_file(options.file, options.out)
 
 
-def describe(result: Result) -> str:
+def describe(result: FeaturizeResult) -> str:
     return table(result["files"])
 
 

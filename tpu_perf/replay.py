@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.cli.command import Options, Result, run_command
+from runkit.cli.command import Options, run_command
 from runkit.cli.console import table
 from tpu_perf.display import marked
+from tpu_perf.tuning.results import ReplayResult
 
 METRICS_SHOWN = "kendall_tau", "distinct_tau", "unmeasured_tau", "top1_error", "top5_error"
 
@@ -25,7 +26,7 @@ class Flags(Options):
     seed: int = 0
 
 
-def main(options: Flags) -> Result:
+def main(options: Flags) -> ReplayResult:
     from tpu_perf.tuning.active.ranker import replay
 
     return replay(
@@ -37,9 +38,9 @@ def main(options: Flags) -> Result:
     )
 
 
-def describe(result: Result) -> str:
+def describe(result: ReplayResult) -> str:
     name = f"after {len(result['measured_rows'])} measurements"
-    return marked(table({name: {key: result[key] for key in METRICS_SHOWN}}), result)
+    return marked(table({name: {key: result.get(key) for key in METRICS_SHOWN}}), result)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.cli.command import Options, Result, run_command
+from runkit.cli.command import Options, run_command
 from tpu_perf.display import marked
+from tpu_perf.tuning.results import SearchResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +20,13 @@ class Flags(Options):
     """With a per-node network, stop improving after about this long."""
 
 
-def main(options: Flags) -> Result:
+def main(options: Flags) -> SearchResult:
     from tpu_perf.tuning.search import search
 
     return search(options.run, options.file, options.seconds)
 
 
-def describe(result: Result) -> str:
+def describe(result: SearchResult) -> str:
     text = (
         "score {score:.6f}, against {best_listed_score:.6f} for row {best_listed_row}, "
         "from which it differs at {nodes_changed:,} nodes".format(**result)

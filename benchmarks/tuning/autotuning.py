@@ -6,7 +6,6 @@ timings, and then live. Last, layouts live, with no run.
 
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,11 @@ from scipy.stats import gmean
 
 from benchmarks.common import show
 from benchmarks.tuning.corpus import FOLDS, TILE, defaults, write_fold
+from runkit.stopwatch import Stopwatch
 from tpu_perf.api import Ensemble, autotune, programs_in, read_npz, train
 from tpu_perf.ranking.metrics import kendall_tau
 from tpu_perf.tuning.measuring.spaces import space_of
-from tpu_perf.tuning.measuring.timing import Bench, time_in_turns
+from tpu_perf.tuning.measuring.timing import Harness, time_interleaved
 from tpu_perf.tuning.surrogate import next_candidate
 
 GOOD, BUDGET = 1.05, 10
@@ -49,16 +49,17 @@ def summary(curves):
 
 def live(program, space, every, run, best):
     """The speed-up over the default and the excess over the exhaustive best, timed afresh."""
-    arguments, began = program.example(), time.perf_counter()
+    arguments = program.example()
     choices = {"tiles": program.tiles, "default": program.default}
-    tuned = autotune(
-        program.function, *arguments, **choices, run=run, measurements=BUDGET, cache=False
-    )
-    seconds = time.perf_counter() - began
-    bench = Bench(space)
-    [chosen] = [choice for choice in every if space.described(choice) == tuned.config]
-    calls = [bench.default, bench.call(chosen), bench.call(every[best])]
-    default, ours, exhaustive = time_in_turns(calls, 16).min(0)
+    with Stopwatch() as watch:
+        tuned = autotune(
+            program.function, *arguments, **choices, run=run, measurements=BUDGET, cache=False
+        )
+    seconds = watch.seconds + watch.compile_seconds
+    harness = Harness(space)
+    [chosen] = [choice for choice in every if space.config_of(choice) == tuned.config]
+    calls = [harness.default, harness.call(chosen), harness.call(every[best])]
+    default, ours, exhaustive = time_interleaved(calls, 16).min(0)
     return default / ours, ours / exhaustive, seconds
 
 
@@ -100,11 +101,12 @@ def tiles(corpus, scratch):
 
 
 def layouts():
-    began, found = time.perf_counter(), {}
-    for program in programs_in(["layouts"]):
-        tuned = autotune(program.function, *program.example(), cache=False)
-        found[program.name] = round(tuned.speed_up, 2)
-    seconds = (time.perf_counter() - began) / len(found)
+    found = {}
+    with Stopwatch() as watch:
+        for program in programs_in(["layouts"]):
+            tuned = autotune(program.function, *program.example(), cache=False)
+            found[program.name] = round(tuned.speed_up, 2)
+    seconds = (watch.seconds + watch.compile_seconds) / len(found)
     show("live layouts", speed_up=gmean(list(found.values())), seconds=seconds, by_program=found)
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from runkit.cli.console import say
 from runkit.errors import UserError
 from runkit.storage.files import cache_root, read_json, write_json
-from runkit.storage.rundir import Record
 from tpu_perf.tuning.measuring.correctness.outputs import Rejected
 from tpu_perf.tuning.measuring.spaces import Space, TileSpace
-from tpu_perf.tuning.measuring.timing import Bench, device_name
-from tpu_perf.tuning.tuner import MAX_MEASUREMENTS, SearchResult
+from tpu_perf.tuning.measuring.timing import Harness, device_name
+from tpu_perf.tuning.source import source_of
+from tpu_perf.tuning.tuner import MAX_MEASUREMENTS, TuningResult
 
 FORMAT = 2
 
@@ -29,48 +29,58 @@ class TuningCache:
         machine = device_name(), platform.node(), jax.__version__
         self._space, self._key = space, _digest((program, machine, asked))
 
-    def read(self) -> SearchResult | None:
-        """None if the entry is missing, damaged or stale."""
+    def read(self) -> TuningResult | None:
+        """None if the entry is missing or damaged, or a measured candidate has been edited."""
         match self._stored(FORMAT):
-            case {"result": dict(result), "tried": list(tried), "checksum": checksum} if all(
+            case {"result": dict(result), "tried": list(tried), "checksum": str(checksum)} if all(
                 map(self._is_choice, tried)
-            ) and checksum == self._checksum(result, tried):
-                return SearchResult(**result)
+            ):
+                of_programs, _, of_source = checksum.partition(":")
+                if of_source == self._source_checksum(result, tried, of_programs) or (
+                    of_programs == self._programs_checksum(result, tried)
+                ):
+                    return TuningResult(**result)
         return None
 
-    def migrate(self, bench: Bench) -> SearchResult | None:
+    def migrate(self, harness: Harness) -> TuningResult | None:
         """Rewrite and return a format 1 entry, unless it rejected a candidate that is right."""
         match None if self._path(FORMAT).exists() else self._stored(1):
             case {"choice": choice, "measurements": int(count), "rejected": list(rejected)} if (
                 self._is_choice(choice) and 0 < count <= MAX_MEASUREMENTS
             ):
                 with suppress(UserError, LookupError, TypeError, ValueError):  # Damage.
-                    if all(self._is_wrong(record["config"], bench) for record in rejected):
+                    if all(self._is_wrong(record["config"], harness) for record in rejected):
                         # It does not list what was measured, so as many others stand in.
                         others = self._space.candidates(count, np.random.default_rng(0)).tolist()
-                        result = SearchResult(choice, count, rejected)
+                        result = TuningResult(choice, count, rejected)
                         self.write(result, [choice, *others])
                         return result
         return None
 
-    def write(self, result: SearchResult, tried: list[list[int]]) -> None:
+    def write(self, result: TuningResult, tried: list[list[int]]) -> None:
         """`tried` holds the choices that were measured."""
         stored = result._asdict()
-        entry = {"result": stored, "tried": tried, "checksum": self._checksum(stored, tried)}
+        checksum = self._programs_checksum(stored, tried)
+        checksum += f":{self._source_checksum(stored, tried, checksum)}"
         try:
-            write_json(self._path(FORMAT), entry)
+            write_json(self._path(FORMAT), {"result": stored, "tried": tried, "checksum": checksum})
         except UserError as error:
             say(f"the answer was not cached: {error}")
 
-    def _checksum(self, result: Record, tried: list[list[int]]) -> str:
-        """It changes with damage to the entry, and with an edit to a candidate's code."""
+    def _source_checksum(self, *entry: Any) -> str | None:
+        """While it is unchanged, no candidate need be traced to look for an edit."""
+        with suppress(ValueError, RecursionError):
+            return _digest((entry, source_of(self._space.function)))
+        return None
+
+    def _programs_checksum(self, result: dict[str, Any], tried: list[list[int]]) -> str:
         return _digest((result, self._space.fingerprint(np.array(tried))))
 
-    def _is_wrong(self, config: Record, bench: Bench) -> bool:
+    def _is_wrong(self, config: dict[str, Any], harness: Harness) -> bool:
         if not isinstance(self._space, TileSpace):
             return False  # A layout changes no arithmetic.
         try:
-            bench.call(np.array(self._space.choice_of(config)))
+            harness.call(np.array(self._space.choice_of(config)))
         except Rejected:
             return True
         return False

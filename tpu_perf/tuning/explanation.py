@@ -1,6 +1,7 @@
 """Which groups of ops make one config slower than another."""
 
 from pathlib import Path
+from typing import Literal, cast
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -8,10 +9,10 @@ from matplotlib.figure import Figure
 from runkit.errors import UserError
 from runkit.storage.files import replacing
 from runkit.storage.outputs import plot_path
-from runkit.storage.rundir import Record
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
+from tpu_perf.tuning.results import Explanation, Term
 
 TERMS_DRAWN = 15
 
@@ -22,7 +23,7 @@ def explain(
     row: int = 0,
     against: int | None = None,
     picture: str | Path | None = None,
-) -> Record:
+) -> Explanation:
     """Split the predicted difference between two rows among the groups in which they differ.
 
     Args:
@@ -36,8 +37,11 @@ def explain(
         `terms`, largest first. Their `change`s add up to the whole `change`, relative to `against`.
         It is a change in runtime only if `is_runtime`: a ranking loss learns an order, and no
         scale. A term's `share` is of the sum of the changes' sizes.
+
+    Raises:
+        UserError: If the run is for tiles, or a row is out of range.
     """
-    picture = picture and plot_path(picture, inputs=[file])
+    path = plot_path(picture, inputs=[file]) if picture else None
     ranker = Ranker.load(run)
     if ranker.kind != "layout":
         raise UserError(f"{run}: is a tile run, which has no groups of ops; give a layout run")
@@ -59,15 +63,14 @@ def explain(
     terms = []
     for index in np.argsort(-abs(changes), kind="stable")[: np.count_nonzero(changes)]:
         group = differing[index]
-        terms.append(
-            groups.described(group, own[group])
-            | {
-                "layouts_against": groups.described(group, other[group])["layouts"],
-                "change": float(changes[index]),
-                "share": float(changes[index] / abs(changes).sum()),
-            }
-        )
-    result = {
+        term = {
+            **groups.described(group, own[group]),
+            "layouts_against": groups.described(group, other[group])["layouts"],
+            "change": float(changes[index]),
+            "share": float(changes[index] / abs(changes).sum()),
+        }
+        terms.append(cast(Term, term))
+    result: Explanation = {
         "row": row,
         "against": against,
         "change": float(changes.sum()),
@@ -75,15 +78,16 @@ def explain(
         "measured_change": float(pair.seconds[0] / pair.seconds[1] - 1) if pair.labelled else None,
         "terms": terms,
         "simulated": ranker.run.description["simulated"] or graph.simulated,
+        "picture": str(path) if path else None,
     }
-    if picture:
-        with replacing(Path(picture)) as partial:
+    if path:
+        with replacing(path) as partial:
             _draw(result, graph.name).savefig(partial, format="png", dpi=110)
-    return result | {"picture": picture and str(picture)}
+    return result
 
 
-def _draw(result: Record, name: str) -> Figure:
-    key = "change" if result["is_runtime"] else "share"
+def _draw(result: Explanation, name: str) -> Figure:
+    key: Literal["change", "share"] = "change" if result["is_runtime"] else "share"
     bars = [(term["name"], term[key]) for term in result["terms"][:TERMS_DRAWN]]
     if rest := result["terms"][TERMS_DRAWN:]:
         bars.append((f"{len(rest):,} other groups", sum(term[key] for term in rest)))

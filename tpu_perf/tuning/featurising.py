@@ -11,7 +11,6 @@ import numpy as np
 from runkit.errors import UserError
 from runkit.storage.files import local_path, within_limit
 from runkit.storage.outputs import output_path
-from runkit.storage.rundir import Record
 from tpu_perf.data.hlo.messages import Message
 from tpu_perf.data.hlo.nodes import Arrays, nodes_of
 from tpu_perf.data.hlo.runs import measured_arrays, tuned_modules
@@ -25,9 +24,10 @@ from tpu_perf.tuning.measuring.spaces import (
     options_of,
     space_of,
 )
+from tpu_perf.tuning.results import FeaturizeResult
 
 CONFIGS = 1000
-MARK = b"tpu_perf.featurize"
+ZIP_COMMENT = b"tpu_perf.featurize"
 
 
 def featurize(
@@ -36,9 +36,19 @@ def featurize(
     tiles: Tiles | None = None,
     default: Mapping | None = None,
 ) -> Arrays:
-    """Of a function with example arguments, or of an HLO module or its serialised bytes.
+    """Turn a program into the arrays of a TPUGraphs file.
 
-    It has up to 1,000 candidates with no runtimes, the default first.
+    Args:
+        program: A JAX function, an HLO module, or a module's serialised bytes.
+        *arguments: Examples of the function's arguments.
+        tiles: Block sizes by keyword, as for `autotune`. Without them, layouts are listed.
+        default: The default block sizes.
+
+    Returns:
+        Arrays for `write_npz`, with up to 1,000 candidates, the default first, and no runtimes.
+
+    Raises:
+        UserError: If the bytes are not one module, or there is nothing to choose.
     """
     if callable(program):
         space = space_of(program, arguments, tiles, default)
@@ -51,33 +61,44 @@ def featurize(
     return arrays
 
 
-def featurize_file(file: str | Path, out: str | Path) -> Record:
-    """A file of several kernels becomes a folder, which is `out` without its suffix."""
-    file, out = Path(file), local_path(out)
+def featurize_file(file: str | Path, out: str | Path) -> FeaturizeResult:
+    """Convert a TPUGraphs .pb file or a serialised HLO module to .npz.
+
+    Args:
+        file: The file to read.
+        out: The file to write. Several kernels become a folder: `out` without its suffix.
+
+    Returns:
+        In `files`, the numbers of `nodes` and `configs` for each path that was written.
+
+    Raises:
+        UserError: If `file` is of neither kind, or writing would destroy other data.
+    """
+    file, out = local_path(file), Path(out)
     found = _arrays_in(within_limit(file).read_bytes(), file)
     paths = [out.with_suffix("") / f"{name}.npz" for name in found]
     if len(found) == 1:
         paths = [out if out.suffix.lower() == ".npz" else out / paths[0].name]
-    for path, arrays in zip(paths, found.values(), strict=True):
-        is_replaceable = partial(_loses_nothing_to, arrays)
-        output_path(path, "an earlier result of featurize", is_replaceable, inputs=[file])
+    kind = "an earlier result of featurize"
+    paths = [
+        output_path(path, kind, partial(_is_replaceable, x), inputs=[file])
+        for path, x in zip(paths, found.values(), strict=True)
+    ]
     files = {}
     for path, arrays in zip(paths, found.values(), strict=True):
-        npz.write_npz(path, arrays, comment=MARK)
-        files[str(path)] = {
-            "nodes": len(arrays["node_feat"]),
-            "configs": len(arrays["config_runtime"]),
-        }
+        npz.write_npz(path, arrays, comment=ZIP_COMMENT)
+        nodes, configs = len(arrays["node_feat"]), len(arrays["config_runtime"])
+        files[str(path)] = {"nodes": nodes, "configs": configs}
     return {"files": files}
 
 
-def _loses_nothing_to(arrays: Arrays, path: Path) -> bool:
+def _is_replaceable(arrays: Arrays, path: Path) -> bool:
     """Measurements may be replaced only by themselves, and a test file's configs likewise."""
     try:
         with open_archive(path) as archive:
             runtimes = archive.integers("config_runtime", (npz.CONFIGS,))
             nodes = archive.integers("node_opcode", (npz.NODES,))
-            is_ours = archive.comment == MARK
+            is_ours = archive.comment == ZIP_COMMENT
     except UserError:
         return False
     same = np.array_equal(nodes, arrays["node_opcode"])

@@ -8,7 +8,7 @@ from scipy import linalg
 
 
 class Update(NamedTuple):
-    """What measurements say of some unknowns."""
+    """The change from the prior of some unknowns to their posterior."""
 
     shift: Float[np.ndarray, " unknowns"]
     """To add to their prior means."""
@@ -27,7 +27,7 @@ def condition(
 ) -> Update:
     """`covariance` includes the noise. `residuals` are the measurements less their prior means."""
     root = linalg.cholesky(covariance, lower=True)
-    surprise = linalg.solve_triangular(root, residuals, lower=True)
+    whitened = linalg.solve_triangular(root, residuals, lower=True)
     explained = linalg.solve_triangular(root, with_unknowns, lower=True)
-    log_likelihood = -surprise @ surprise / 2 - np.log(root.diagonal()).sum()
-    return Update(surprise @ explained, explained, log_likelihood)
+    log_likelihood = -whitened @ whitened / 2 - np.log(root.diagonal()).sum()
+    return Update(whitened @ explained, explained, log_likelihood)

@@ -6,21 +6,28 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.rundir import Record
 from tpu_perf.data.graph import Graph, Kind
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
 from tpu_perf.model.states import expand
 from tpu_perf.tuning.measuring.candidates import layouts_of
+from tpu_perf.tuning.results import SearchResult
 
-SECONDS = 10
 
+def search(run: str | Path, file: str | Path, seconds: float = 10) -> SearchResult:
+    """Find the layout config that a run scores best from the graph alone, listed or not.
 
-def search(run: str | Path, file: str | Path, seconds: float = SECONDS) -> Record:
-    """From the graph alone. `config` has a row of 18 for each of `nodes`.
+    Args:
+        run: A layout run.
+        file: A layout file, which gives the graph and each op's options.
+        seconds: The time limit of hill climbing, which only a per-node network needs.
 
-    `exact` says that none is better. `seconds` bounds the search under a per-node network.
+    Returns:
+        `config` has a row of 18 for each of `nodes`. `exact` says that none scores better.
+
+    Raises:
+        UserError: If the run is for tiles, or its network needs candidate frequencies.
     """
     ranker = load_for_tuning(run, "layout")
     graph, configs = read_npz(file, "layout")
@@ -44,6 +51,7 @@ def search(run: str | Path, file: str | Path, seconds: float = SECONDS) -> Recor
 
 
 def load_for_tuning(run: str | Path, kind: Kind) -> Ranker:
+    """A run of that kind which can score configs that no file lists."""
     ranker = Ranker.load(run)
     if ranker.kind != kind:
         raise UserError(f"{run}: is a {ranker.kind} run; give a {kind} run")
@@ -56,20 +64,20 @@ def load_for_tuning(run: str | Path, kind: Kind) -> Ranker:
 
 
 def best_choice(
-    ranker: Ranker, graph: Graph, start: np.ndarray, seconds: float = SECONDS
+    ranker: Ranker, graph: Graph, start: np.ndarray, seconds: float
 ) -> tuple[np.ndarray, bool]:
     """No worse than `start`, with tied ops kept together; and whether it is surely the best."""
     groups = Groups(graph)
     chosen = start[groups.leaders]
     if not ranker.is_grouped:
-        return _climbed(ranker, groups, chosen, seconds)[groups.of_op], False
+        return _hill_climb(ranker, groups, chosen, seconds)[groups.of_op], False
     costs = ranker.table(graph).costs
     cheapest = np.lexsort([costs, groups.owners])[groups.starts] - groups.starts
     best = np.where(costs[groups.starts + chosen] > 0, cheapest, chosen)
     return best[groups.of_op].astype(start.dtype), True
 
 
-def _climbed(ranker: Ranker, groups: Groups, best: np.ndarray, seconds: float) -> np.ndarray:
+def _hill_climb(ranker: Ranker, groups: Groups, best: np.ndarray, seconds: float) -> np.ndarray:
     """Where costs interact: try changing single groups, and take as many of the gains as help."""
     deadline, rng = time.perf_counter() + seconds, np.random.default_rng(0)
     owners, options = expand(groups.sizes)

@@ -9,11 +9,11 @@ from scipy.spatial.distance import cdist
 
 from tpu_perf.tuning.gaussian import condition
 
-REACHES = (1.5, 3, 6)
+LENGTH_SCALES = (1.5, 3, 6)
 NOISES = (0.01, 0.06)
-TRUSTS = (0.3, 1.5)
-"""Hyperparameters that are averaged over: how far a measurement's news travels, its noise, and
-the weight of a trained run's scores."""
+PRIOR_WEIGHTS = (0.3, 1.5)
+"""Hyperparameters that are averaged over: the Matérn kernel's length scale, the noise variance,
+and the weight of a trained run's scores."""
 
 
 def next_candidate(
@@ -21,7 +21,7 @@ def next_candidate(
     prior: Float[np.ndarray, " candidates"] | None,
     measured: dict[int, float],
 ) -> int:
-    """The greatest expected improvement, under a Gaussian process.
+    """The candidate of greatest expected improvement, under a Gaussian process.
 
     `measured` holds times by candidate, and infinity for one that failed.
     """
@@ -44,17 +44,17 @@ def _expected_improvement(
     distances = cdist(coordinates, coordinates[known])
     ranks = np.zeros(len(coordinates)) if prior is None else _normal_scores(prior)
     gains, likelihoods = [], []
-    for reach, noise, trust in itertools.product(REACHES, NOISES, TRUSTS):
-        scaled = np.sqrt(5) * distances / reach
+    for length, noise, weight in itertools.product(LENGTH_SCALES, NOISES, PRIOR_WEIGHTS):
+        scaled = np.sqrt(5) * distances / length
         covariance = (1 + scaled + scaled**2 / 3) * np.exp(-scaled) + 1
-        covariance += trust**2 / 4 * np.outer(ranks, ranks[known])
+        covariance += weight**2 / 4 * np.outer(ranks, ranks[known])
         update = condition(
             covariance[known] + noise * np.eye(len(known)),
             covariance.T,
-            targets - trust / 2 * ranks[known],
+            targets - weight / 2 * ranks[known],
         )
-        mean = trust / 2 * ranks + update.shift
-        spread = np.sqrt(np.maximum(update.variances(2 + trust**2 / 4 * ranks**2), 1e-9))
+        mean = weight / 2 * ranks + update.shift
+        spread = np.sqrt(np.maximum(update.variances(2 + weight**2 / 4 * ranks**2), 1e-9))
         lead = (mean[known].min() - mean) / spread
         gains.append(
             spread * (lead * special.ndtr(lead) + np.exp(-(lead**2) / 2) / np.sqrt(2 * np.pi))
@@ -64,5 +64,5 @@ def _expected_improvement(
 
 
 def _normal_scores(values: np.ndarray) -> np.ndarray:
-    """A ranking loss gives scores no scale."""
+    """Ranks as normal quantiles, since a ranking loss gives scores no scale."""
     return special.ndtri((np.searchsorted(np.sort(values), values) + 0.5) / len(values))

@@ -25,12 +25,13 @@ def nested(inputs):
     return {"out": jax.lax.scan(step, jax.jit(jnp.matmul)(inputs["x"], inputs["x"]), length=2)[0]}
 
 
+@pytest.mark.usefixtures("float32_matmuls")
 def test_layouts_reach_nested_ops_and_change_no_value():
     space = space_of(nested, [inputs := {"x": X}])
     assert len(space.sizes) == 2
     for choice in ([1, 0], [0, 3], [9, 9]):
         function = space.compiled(np.array(choice))
-        ports = sum(map(len, space.described(np.array(choice)).values()))
+        ports = sum(map(len, space.config_of(np.array(choice)).values()))
         lowered = jax.export.export(function, platforms=["tpu"], disabled_checks=[CUSTOM])(inputs)
         assert lowered.mlir_module().count("@LayoutConstraint") == ports > 0
         for given in (inputs, {"x": X[0]}):
@@ -50,6 +51,7 @@ def test_a_slot_names_the_most_minor_axes_first():
     )
 
 
+@pytest.mark.usefixtures("float32_matmuls")
 def test_layouts_are_tuned_from_a_run(clock, layout_run):
     clock.cost = lambda config: 1.0 if config and "output" in config.get("dot 0", ()) else 2.0
     tuned = autotune(nested, {"x": X}, run=layout_run["run"], measurements=8)
@@ -122,14 +124,14 @@ def test_the_suites_have_20_programs_and_100_tiles():
 
 
 def test_collected_files_train_and_resume_on_their_own_device(tmp_path):
-    flags = "--programs", "layouts", "--only", "tucker", "bilinear", "--configs", 4, "--rounds", 2
+    flags = "--programs", "layouts", "--only", "tucker", "bilinear", "--configs", 3, "--rounds", 2
     first = json.loads(command("tpu_perf.collect", "--out", tmp_path, *flags, "--json").stdout)
     assert list(first["programs"]) == ["layout/train/tucker", "layout/valid/bilinear"]
     assert quick_train("layout:xla:random", tmp_path, tmp_path / "run", steps=2)["steps"] == 2
 
     programs = programs_in(["layouts"], ["bilinear"])
     own = Program("own", doubled, [X[0]], {"block": [2, 3, 4]})
-    second = collect([*programs, own], tmp_path, configs=4, rounds=2)
+    second = collect([*programs, own], tmp_path, configs=3, rounds=2)
     assert second["programs"]["layout/valid/bilinear"] == first["programs"]["layout/valid/bilinear"]
     assert second["programs"]["tile/train/own_0"]["configs"] == 2
     [path] = tmp_path.glob("npz/**/tucker.npz")

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas
+from jax.experimental.pallas import tpu
 
 from runkit.errors import UserError
 from tpu_perf.api import autotune
+from tpu_perf.tuning.measuring.correctness.precision import run_in_precision
 from tpu_perf.tuning.measuring.spaces import space_of
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -74,6 +76,27 @@ def test_dropped_rows_are_not_taken_for_bfloat16_rounding(function):
     # Blocks of 666 drop two rows, and 1,998 rounds to 2,000.
     tuned, rejected = tune(function, jnp.asarray(ONES, jnp.bfloat16), blocks=[1, 500, 620, 666])
     assert (tuned.config, rejected) == ({"block": 500}, [620, 666])
+
+
+def test_a_kernel_for_other_hardware_is_widened_with_its_scratch_branches_and_loops():
+    def kernel(rows, source, target, total):
+        @pallas.when(pallas.program_id(0) == 0)
+        def _():
+            total[...] = jnp.zeros_like(total)
+
+        @pallas.loop(0, rows[0])
+        def _(row):
+            total[...] += source[row]
+
+        target[...] = total[...]
+
+    x = jnp.asarray(ONES, jnp.bfloat16)
+    blocks = [pallas.BlockSpec((500, 4), lambda index, _: (index, 0))], pallas.BlockSpec()
+    grid = tpu.PrefetchScalarGridSpec(1, (4,), *blocks, [tpu.VMEM((4,), x.dtype)])
+    call = pallas.pallas_call(kernel, jax.ShapeDtypeStruct((4,), x.dtype), grid_spec=grid)
+    arguments = jnp.array([499]), x
+    [total] = run_in_precision(jax.make_jaxpr(call)(*arguments), arguments, np.float64)
+    np.testing.assert_array_equal(total, np.full(4, 1996.0), strict=True)
 
 
 @pytest.mark.parametrize("backend", ["gpu", "tpu"])

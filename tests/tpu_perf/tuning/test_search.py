@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 from tests.helpers import command, files_of, quick_train, rewrite
-from tpu_perf.api import explain, predict, read_npz, search
+from tpu_perf.api import explain, predict, read_npz, replay, search
 from tpu_perf.explain import describe
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
+from tpu_perf.tuning.results import Explanation, ReplayResult, Term
 
+pytestmark = pytest.mark.usefixtures("float32_matmuls")
 COLLECTION = "layout:xla:random"
 
 
@@ -50,9 +52,11 @@ def test_the_command_beats_every_row_of_a_real_graph_with_its_own_layouts(
     assert own <= min(others)
 
 
-@pytest.mark.parametrize("loss", ["listmle", "mse"])
-def test_an_explanation_adds_up_and_is_a_runtime_only_if_trained_on_them(demo, tmp_path, loss):
-    run = quick_train(COLLECTION, demo, tmp_path / "run", loss=loss)["run"]
+@pytest.mark.parametrize("mse", [False, True])
+def test_an_explanation_adds_up_and_is_a_runtime_only_if_trained_on_them(
+    layout_run, demo, tmp_path, mse
+):
+    run = (quick_train(COLLECTION, demo, tmp_path, loss="mse") if mse else layout_run)["run"]
     path = files_of(demo, COLLECTION, "train")[0]
     found, scores = explain(run, path, 0, 1), predict(run, path)["scores"]
     assert found["change"] == pytest.approx(np.expm1(scores[0] - scores[1]), abs=1e-5)
@@ -60,4 +64,11 @@ def test_an_explanation_adds_up_and_is_a_runtime_only_if_trained_on_them(demo, t
     layouts, nodes = (np.load(path)[key] for key in ("node_config_feat", "node_config_ids"))
     blamed = sorted(node for term in found["terms"] for node in term["nodes"])
     assert blamed == nodes[(layouts[0] != layouts[1]).any(axis=1)].tolist()
-    assert ("of runtime" in describe(found)) == found["is_runtime"] == (loss == "mse")
+    assert ("of runtime" in describe(found)) == found["is_runtime"] == mse
+    assert found.keys() == Explanation.__required_keys__
+    assert found["terms"][0].keys() == Term.__required_keys__
+
+
+def test_a_replay_has_the_keys_of_its_type(layout_run, demo):
+    found = replay(layout_run["run"], files_of(demo, COLLECTION, "train")[0], measurements=2)
+    assert found.keys() == ReplayResult.__required_keys__

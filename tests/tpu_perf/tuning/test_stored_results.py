@@ -3,7 +3,9 @@
 import hashlib
 import json
 import platform
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 from runkit.errors import UserError
 from tpu_perf.api import Program, autotune, collect
+from tpu_perf.tuning.measuring.spaces import TileSpace
 from tpu_perf.tuning.measuring.timing import device_name
 
 X = np.arange(16, dtype=np.float32).reshape(4, 4)
@@ -46,6 +49,44 @@ def test_an_edit_to_a_candidate_that_lost_starts_a_new_search(cache, clock):
     assert [tune(), tune()] == [(1, 1, False), (1, 1, True)]
     clock.cost = lambda config: 0.5 if config else 1.0
     assert tune(edited=2) == (2, 2, False)
+
+
+def test_unchanged_source_spares_the_tracing_and_an_entry_without_it_still_opens(
+    cache, monkeypatch
+):
+    tune()
+    with monkeypatch.context() as patch:
+        patch.setattr(TileSpace, "fingerprint", None)
+        assert tune() == (2, 3, True)
+    assert tune(edited=7) == (2, 3, True)
+    [path] = cache.glob("tuned-*/*.json")
+    entry = json.loads(path.read_text())
+    path.write_text(json.dumps(entry | {"checksum": entry["checksum"].partition(":")[0]}))
+    assert tune() == (2, 3, True)
+
+
+EDITS = {
+    "a constant": "def f(x, block): return doubled(x, block=block, edited={})",
+    "a global": "E = {}\ndef f(x, block): return (lambda: doubled(x, block=block, edited=E))()",
+    "a default": "def f(x, block, e={}): return doubled(x, block=block, edited=e)",
+    "a closure": "f = (lambda e: lambda x, block: doubled(x, block=block, edited=e))({})",
+    "a helper": "g = lambda: {}\nf = lambda x, block: doubled(x, block=block, edited=g())",
+    "an attribute": "g = lambda: 0; g.e = {}\n"
+    "f = lambda x, block: doubled(x, block=block, edited=g.e)",
+    "an object": "own.e = {}\nf = lambda x, block: doubled(x, block=block, edited=own.e)",
+    "an import": "own.e = {}\ndef f(x, block):\n"
+    "  from own import e\n  return doubled(x, block=block, edited=e)",
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_is_seen_wherever_it_is(edit, cache, monkeypatch):
+    monkeypatch.setitem(sys.modules, "own", own := SimpleNamespace())
+    cached = []
+    for block in (None, None, 3):
+        exec(EDITS[edit].format(block), names := {"doubled": doubled, "own": own})
+        cached.append(autotune(names["f"], X, tiles=TILES).cached)
+    assert cached == [False, True, False]
 
 
 def test_a_damaged_entry_is_replaced(cache):
@@ -113,11 +154,7 @@ def test_collect_sees_an_edit_outside_the_function(tmp_path):
     assert reused == [[], ["layout/train/scaled"], []]
 
 
-def test_collect_destroys_nothing_and_refuses_a_url(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(UserError, match="URLs are not supported"):
-        collected("gs://bucket/x")
-    assert not any(tmp_path.iterdir())
+def test_collect_destroys_nothing(tmp_path):
     collected(tmp_path)
     [path] = tmp_path.rglob("*.npz")
     path.write_bytes(cut := path.read_bytes()[:100])

@@ -19,8 +19,8 @@ from tpu_perf.tuning.gaussian import Update, condition
 
 type Options = Int[np.ndarray, "configs groups"]
 
-LEAST_EFFECT = 3e-4
-UNFORESEEN = 3e-3
+MIN_EFFECT = 3e-4
+PADDING_EFFECT = 3e-3
 """The effect of a slot that the ranker calls free, as a share of what its padding could cost."""
 NOISE, NON_ADDITIVE = 5e-4, 0.03
 """A measurement's error: a share of the runtime, and a share of its slowdown."""
@@ -39,16 +39,16 @@ class LinearModel:
         slots = slots_of(groups)
         at_stake = slots.varies * np.exp(WASTE_EXPONENT * slots.log_waste)
         effects = [sparse.eye_array(len(costs))]
-        sizes = [np.hypot(costs, UNFORESEEN * at_stake.sum(axis=1)) / 2]
+        sizes = [np.hypot(costs, PADDING_EFFECT * at_stake.sum(axis=1)) / 2]
         for values, stakes in zip(groups.slot_values.T, at_stake.T, strict=True):
             effects.append(sparse.eye_array(values.max() + 1, format="csr")[values])
             shared = np.full(values.max() + 1, np.inf)
             np.minimum.at(shared, values, costs)
-            sizes.append(np.hypot(shared, UNFORESEEN * mean_by_id(stakes, values)))
+            sizes.append(np.hypot(shared, PADDING_EFFECT * mean_by_id(stakes, values)))
         # The last two effects are the scale of the ranker's costs, and the intercept.
         overall = np.column_stack([costs, np.full(len(costs), 1 / len(groups.sizes))])
         self._effects = sparse.hstack([*effects, overall], format="csr")
-        self._variances = np.r_[np.concatenate(sizes) ** 2 + LEAST_EFFECT**2, 0.5, 1]
+        self._variances = np.r_[np.concatenate(sizes) ** 2 + MIN_EFFECT**2, 0.5, 1]
 
     @property
     def size(self) -> int:

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from jaxtyping import Float
 
 from runkit.errors import UserError
-from runkit.storage.rundir import Record
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.distinct import distinct, mean_by_id
 from tpu_perf.jobs.report import GraphResult, ScoredRows
@@ -17,6 +16,7 @@ from tpu_perf.model.grouped.groups import Groups
 from tpu_perf.ranking.metrics import kendall_tau
 from tpu_perf.tuning.active.acquisition import most_informative
 from tpu_perf.tuning.active.linear_model import LinearModel, Options, Posterior, noise_variance
+from tpu_perf.tuning.results import ReplayResult
 
 BATCH, POOL = 8, 512
 MAX_MEASUREMENTS, MAX_CELLS = 2048, 200_000_000
@@ -79,7 +79,10 @@ class ActiveRanker:
         return self._row_of_config[pool[chosen]].tolist()
 
     def tell(self, rows: Sequence[int], runtimes: Sequence[float]) -> None:
-        """Any rows, in any one unit. Give infinity for a config that fails to run."""
+        """Record the `runtimes` of any `rows`, in any one unit, with infinity for a failure.
+
+        Raises `UserError` for a row out of range, a runtime not above 0, or too many in all.
+        """
         numbers, times = np.ravel(rows), np.ravel(runtimes).astype(float)
         self.check_room(len(numbers))
         if len(numbers) != len(times) or not (times > 0).all():
@@ -129,8 +132,12 @@ def replay(
     *,
     graph_only: bool = False,
     seed: int = 0,
-) -> Record:
+) -> ReplayResult:
     """Play ask and tell on a labelled file, whose runtimes stand in for a TPU.
+
+    Args:
+        run, file, graph_only, seed: As for `ActiveRanker`.
+        measurements: The most runtimes to look at.
 
     Returns:
         The `measured_rows`, every row's `scores` and `uncertainty` in seconds, and the metrics of
@@ -149,10 +156,12 @@ def replay(
     ids = distinct(configs.values).ids
     result = GraphResult.of("layout", graph.name, ScoredRows(scores, seconds, ids), False)
     rest = ~np.isin(ids, ids[measured])
-    return result.metrics | {
+    replayed = {
+        **result.metrics,
         "unmeasured_tau": kendall_tau(scores[rest], seconds[rest]) if rest.any() else None,
         "measured_rows": measured,
         "scores": scores.tolist(),
         "uncertainty": uncertainty.tolist(),
         "simulated": ranker.simulated,
     }
+    return cast(ReplayResult, replayed)

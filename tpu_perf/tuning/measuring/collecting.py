@@ -19,7 +19,6 @@ from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
 from runkit.storage.files import local_path
 from runkit.storage.outputs import output_path
-from runkit.storage.rundir import Record
 from tpu_perf.data.collection import npz_files, split_folder
 from tpu_perf.data.hlo.nodes import Arrays
 from tpu_perf.data.reading.npz import write_npz
@@ -28,7 +27,8 @@ from tpu_perf.tuning.measuring.candidates import Choices
 from tpu_perf.tuning.measuring.correctness.jaxprs import nested_equations
 from tpu_perf.tuning.measuring.correctness.outputs import Rejected, numpy_leaves
 from tpu_perf.tuning.measuring.spaces import Space, Tiles, space_of
-from tpu_perf.tuning.measuring.timing import Bench, device_name, time_in_turns
+from tpu_perf.tuning.measuring.timing import Harness, device_name, time_interleaved
+from tpu_perf.tuning.results import CollectResult, ProgramTimings
 
 FORMAT = 2
 MAX_CONFIGS = 1024
@@ -39,7 +39,7 @@ _SPLITS = ("train", "valid", "train", "test", "train")
 
 @dataclass(frozen=True)
 class Program:
-    """With `tiles` it is a tile program, as for `autotune`; otherwise a layout program."""
+    """A function for `collect` to measure: its `tiles` as in `autotune`, or else its layouts."""
 
     name: str
     function: Callable
@@ -58,6 +58,7 @@ class Program:
         return f"{self.name}{'' if self.tiles is None else '_0'}.npz"
 
     def example(self) -> list[Any]:
+        """The arguments, with seeded random numbers in place of each `ShapeDtypeStruct`."""
         rng = np.random.default_rng(0)
 
         def filled(x: Any) -> Any:
@@ -71,7 +72,15 @@ class Program:
 
 
 def programs_in(modules: Sequence[str] = SUITES, only: Sequence[str] = ()) -> list[Program]:
-    """Every `Program` that the modules define, alone or in a list."""
+    """Find the `Program`s that modules define, alone or in a list.
+
+    Args:
+        modules: Importable names, or the built-in suites "layouts" and "tiles".
+        only: If given, the names of the programs to keep.
+
+    Raises:
+        UserError: If a module or a name is missing, or there is no program.
+    """
     programs: list[Program] = []
     for name in modules:
         try:
@@ -89,7 +98,7 @@ def programs_in(modules: Sequence[str] = SUITES, only: Sequence[str] = ()) -> li
 
 def collect(
     programs: Sequence[Program], out: str | Path, configs: int = 128, rounds: int = 32
-) -> Record:
+) -> CollectResult:
     """Time the programs' candidates, into a folder that `train` reads.
 
     Args:
@@ -97,7 +106,7 @@ def collect(
             with the same settings, on the same kind of machine. Otherwise it is measured again.
         out: The folder.
         configs: The most candidates of a program.
-        rounds: Of timing. Half give the runtimes, and half a retest.
+        rounds: How often each candidate is timed. Half give the runtimes, and half a retest.
 
     Returns:
         Each file's figures in `programs`, and in `reused` the files that were kept.
@@ -107,9 +116,9 @@ def collect(
     """
     if not 2 <= configs <= MAX_CONFIGS or rounds < 2:
         raise UserError(f"give --configs from 2 to {MAX_CONFIGS:,}, and at least 2 --rounds")
-    results: dict[str, Record] = {}
+    results: dict[str, ProgramTimings] = {}
     reused = []
-    for program, path in progress_bar(_placed(programs, local_path(out)), desc="collecting"):
+    for program, path in progress_bar(_assign_splits(programs, local_path(out)), desc="collecting"):
         name = f"{program.collection.partition(':')[0]}/{path.parent.name}/{path.stem}"
         try:
             arrays, is_new = _up_to_date(program, _stored(path), configs, rounds)
@@ -129,7 +138,7 @@ def collect(
     return {"out": str(out), "device": device_name(), "programs": results, "reused": reused}
 
 
-def _placed(programs: Sequence[Program], out: Path) -> list[tuple[Program, Path]]:
+def _assign_splits(programs: Sequence[Program], out: Path) -> list[tuple[Program, Path]]:
     """Three programs of five train. One that was measured earlier stays in its split."""
     if out.exists() and not out.is_dir():
         raise UserError(f"{out}: is not a folder; choose another --out")
@@ -146,12 +155,9 @@ def _placed(programs: Sequence[Program], out: Path) -> list[tuple[Program, Path]
                 raise UserError(f"{program.name!r}: give each program its own one-word name")
             folder = folders[_SPLITS[len(paths) % len(_SPLITS)]]
             path = paths.setdefault(program.file_name, folder / program.file_name)
-            placed.append((program, output_path(path, "a collected file", _is_collected)))
+            output_path(path, "a collected file", lambda path: bool(_stored(path)))
+            placed.append((program, path))
     return placed
-
-
-def _is_collected(path: Path) -> bool:
-    return bool(_stored(path))
 
 
 def _stored(path: Path) -> Arrays:
@@ -186,7 +192,7 @@ def _calls_python(space: Space) -> bool:
 
 
 def _fingerprint(space: Space, choices: Choices, rounds: int) -> str:
-    """Of all that the runtimes depend on."""
+    """A hash of all that the runtimes depend on."""
     cpus = Path("/proc/cpuinfo")
     processor = re.findall("model name.*", cpus.read_text())[:1] if cpus.exists() else []
     host = (processor, os.process_cpu_count()) if jax.default_backend() == "cpu" else None
@@ -199,13 +205,13 @@ def _fingerprint(space: Space, choices: Choices, rounds: int) -> str:
 
 
 def _measured(program: Program, space: Space, choices: Choices, rounds: int) -> Arrays:
-    bench, calls = Bench(space), {}
+    harness, calls = Harness(space), {}
     for index, choice in enumerate(choices):
         with suppress(Rejected):
-            calls[index] = bench.call(choice)
+            calls[index] = harness.call(choice)
     if lost := len(choices) - len(calls):
         say(f"{program.name}: left out {lost} candidates that failed or gave other outputs")
-    seconds = time_in_turns(list(calls.values()), rounds)
+    seconds = time_interleaved(list(calls.values()), rounds)
     runtimes, retest = (np.ceil(1e9 * seconds[half::2].min(0)).astype(np.int64) for half in (0, 1))
     labels = {
         "config_runtime": runtimes,

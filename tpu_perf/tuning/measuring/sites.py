@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 from jaxtyping import Int
 
 from tpu_perf.data import schema
@@ -15,11 +15,11 @@ SCOPE = "tpu_perf_site_"
 """With a site's number after it, this is in the name of the site's HLO instruction."""
 _SITES = {"dot_general", "conv_general_dilated"}
 # Not Pallas kernels or shard_map, whose arrays are not XLA's to lay out.
-_ENTERED = {"jit", "closed_call", "scan", "while", "cond", "remat2", "checkpoint"}
-_ENTERED |= {"custom_jvp_call", "custom_vjp_call"}
+_HIGHER_ORDER = {"jit", "closed_call", "scan", "while", "cond", "remat2", "checkpoint"}
+_HIGHER_ORDER |= {"custom_jvp_call", "custom_vjp_call"}
 
 
-def constrained(
+def with_layouts(
     function: Callable, layouts: dict[int, Int[np.ndarray, " 18"]] | None = None
 ) -> Callable:
     """`layouts` holds rows of `node_config_feat`, by the sites' numbers in program order."""
@@ -39,12 +39,10 @@ class _Rewriter:
     def of(self, value: Any) -> Any:
         if isinstance(value, Jaxpr):
             return value.replace(eqns=[self._equation(equation) for equation in value.eqns])
-        if isinstance(value, ClosedJaxpr):
-            return value.replace(jaxpr=self.of(value.jaxpr))
         return tuple(map(self.of, value)) if type(value) is tuple else value
 
     def _equation(self, equation: JaxprEqn) -> JaxprEqn:
-        if equation.primitive.name in _ENTERED:
+        if equation.primitive.name in _HIGHER_ORDER:
             return equation.replace(params={k: self.of(v) for k, v in equation.params.items()})
         if equation.primitive.name not in _SITES:
             return equation
@@ -53,16 +51,16 @@ class _Rewriter:
         output, *inputs = row.reshape(schema.PORTS, -1).tolist()
 
         def site(*operands: jax.Array) -> jax.Array:
-            placed = map(_laid_out, operands, inputs)
+            placed = map(_constrain, operands, inputs)
             with jax.named_scope(f"{SCOPE}{number}"):
-                return _laid_out(equation.primitive.bind(*placed, **equation.params), output)
+                return _constrain(equation.primitive.bind(*placed, **equation.params), output)
 
         shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in equation.invars]  # type: ignore[attr-defined]
         [call] = jax.make_jaxpr(jax.jit(site))(*shapes).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
-def _laid_out(array: jax.Array, slots: Sequence[int]) -> jax.Array:
+def _constrain(array: jax.Array, slots: Sequence[int]) -> jax.Array:
     minor = [axis for axis in slots if axis >= 0]
     if not minor:
         return array

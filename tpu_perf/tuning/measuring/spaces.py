@@ -21,7 +21,7 @@ from tpu_perf.data.hlo.runs import tile_row
 from tpu_perf.data.reading.npz import graph_of
 from tpu_perf.tuning.measuring.candidates import Choices, layout_options, layouts_of, random_choices
 from tpu_perf.tuning.measuring.correctness.derivatives import with_checked_derivatives
-from tpu_perf.tuning.measuring.sites import SCOPE, constrained
+from tpu_perf.tuning.measuring.sites import SCOPE, with_layouts
 
 MAX_TILE_CANDIDATES = 100_000
 MAX_SITES = 2000
@@ -29,24 +29,21 @@ type Tiles = Mapping[str, Sequence[int]]
 
 
 class LayoutSpace:
+    """A choice holds one layout option for each dot and convolution. Option 0 is the default."""
+
     kind: Kind = "layout"
 
     def __init__(self, function: Callable, arguments: Sequence[Any]) -> None:
         # JAX keeps a function's trace, even after a global or a helper that it uses has changed.
         function = partial(function)
-        self._function, self.arguments = function, arguments
+        self.function, self.arguments = function, arguments
         self._donated = _donated_arguments(function, arguments)
         self.default = jax.jit(function, donate_argnums=self._donated)
-        self._nodes = nodes_of(module_of(jax.jit(constrained(function)), arguments), inline=True)
-        sites = {
-            int(numbers[-1]): row
-            for row in configurable_rows(self._nodes)
-            if (
-                numbers := re.findall(
-                    rf"{SCOPE}(\d+)", self._nodes.instructions[row].metadata.op_name
-                )
-            )
-        }
+        self._nodes = nodes_of(module_of(jax.jit(with_layouts(function)), arguments), inline=True)
+        sites = {}
+        for row in configurable_rows(self._nodes):
+            if ids := re.findall(rf"{SCOPE}(\d+)", self._nodes.instructions[row].metadata.op_name):
+                sites[int(ids[-1])] = row
         if not 0 < len(sites) <= MAX_SITES:
             raise UserError(
                 f"the function has {len(sites):,} dots and convolutions; layouts can be chosen "
@@ -63,14 +60,14 @@ class LayoutSpace:
         if not choice.any():
             return self.default
         layouts = dict(zip(self._sites, layouts_of(self.options, choice), strict=True))
-        tuned = jax.jit(constrained(self._function, layouts))
+        tuned = jax.jit(with_layouts(self.function, layouts))
         return _only_for(self.arguments, tuned, self.default, self._donated)
 
     def fingerprint(self, choices: Choices) -> str:
         """Changes when the program of any of these candidates does."""
         return _fingerprint(self.default, self.arguments)
 
-    def described(self, choice: np.ndarray) -> dict[str, Any]:
+    def config_of(self, choice: np.ndarray) -> dict[str, Any]:
         """The most minor axes of each port that is constrained."""
         rows = layouts_of(self.options, choice).reshape(len(choice), schema.PORTS, -1)
         return {
@@ -94,7 +91,7 @@ class LayoutSpace:
         return graph_of(self._nodes.arrays, self.options)
 
     def values(self, choices: Choices) -> np.ndarray:
-        """As a ranker takes them."""
+        """The choices as a ranker takes them."""
         return choices.astype(np.uint8)
 
     def arrays(self, choices: Choices) -> Arrays:
@@ -102,7 +99,7 @@ class LayoutSpace:
 
 
 class TileSpace:
-    """Choice 0 of each size is its default."""
+    """A choice holds an index into each keyword's block sizes. Index 0 is the default."""
 
     kind: Kind = "tile"
 
@@ -113,7 +110,7 @@ class TileSpace:
         tiles: Tiles,
         default: Mapping[str, int] | None = None,
     ) -> None:
-        self._function, self.arguments, default = function, arguments, default or {}
+        self.function, self.arguments, default = function, arguments, default or {}
         if not 0 < len(tiles) <= schema.MAX_RANK or default.keys() - tiles.keys():
             raise UserError(f"give 1 to {schema.MAX_RANK} names in tiles, and no others in default")
         self._tiles = {}
@@ -126,7 +123,7 @@ class TileSpace:
         self._largest = np.array([sizes.max() for sizes in self._tiles.values()])
         if math.prod(self.sizes.tolist()) > MAX_TILE_CANDIDATES:
             raise UserError(f"the tiles make over {MAX_TILE_CANDIDATES:,} candidates; give fewer")
-        bound = partial(function, **self.described(np.zeros_like(self.sizes)))
+        bound = partial(function, **self.config_of(np.zeros_like(self.sizes)))
         self._donated = _donated_arguments(bound, arguments)
         self.default = jax.jit(bound, donate_argnums=self._donated)
         self._compiled = {(0,) * len(self.sizes): self.default}
@@ -138,7 +135,7 @@ class TileSpace:
 
     def compiled(self, choice: np.ndarray) -> Any:
         if (key := tuple(choice.tolist())) not in self._compiled:
-            bound = jax.jit(partial(self._function, **self.described(choice)))
+            bound = jax.jit(partial(self.function, **self.config_of(choice)))
             tuned = with_checked_derivatives(bound, self.default, self.arguments)
             self._compiled[key] = _only_for(self.arguments, tuned, self.default, self._donated)
         return self._compiled[key]
@@ -151,14 +148,14 @@ class TileSpace:
                 program = _fingerprint(self.compiled(choice), self.arguments)
             except Exception as error:  # The user's function may refuse a size in any way.
                 program = type(error).__name__
-            digest.update(repr((self.described(choice), program)).encode())
+            digest.update(repr((self.config_of(choice), program)).encode())
         return digest.hexdigest()
 
-    def described(self, choice: np.ndarray) -> dict[str, Any]:
+    def config_of(self, choice: np.ndarray) -> dict[str, Any]:
         return dict(zip(self._tiles, self._bounds(choice[None])[0].tolist(), strict=True))
 
     def choice_of(self, config: Mapping[str, int]) -> list[int]:
-        """The inverse of `described`."""
+        """The inverse of `config_of`."""
         return [sizes.tolist().index(config[name]) for name, sizes in self._tiles.items()]
 
     def coordinates(self, choices: Choices) -> Float[np.ndarray, "configs features"]:
@@ -198,15 +195,15 @@ def space_of(
     tiles: Tiles | None = None,
     default: Mapping[str, int] | None = None,
 ) -> Space:
-    if tiles is None and default:
+    if tiles is not None:
+        return TileSpace(function, arguments, tiles, default)
+    if default:
         raise UserError("default names block sizes, so give their candidates as tiles")
-    if tiles is None:
-        return LayoutSpace(function, arguments)
-    return TileSpace(function, arguments, tiles, default)
+    return LayoutSpace(function, arguments)
 
 
 def module_of(jitted: Any, arguments: Sequence[Any]) -> Message:
-    """Before any optimisation, so that nothing is compiled."""
+    """Its HLO module before any optimisation, so that nothing is compiled."""
     hlo = jitted.lower(*arguments).compiler_ir("hlo")
     return parse("Module", hlo.as_serialized_hlo_module_proto())
 

@@ -30,14 +30,7 @@ class _NoReference(Rejected):
 class OutputCheck:
     """Compares outputs with the default's, and if need be with a float64 run, the reference.
 
-    Args:
-        default: The default's program.
-        arguments: The example arguments.
-        outputs: The default's outputs on them.
-        tolerance: The relative difference to allow, in place of the default's own error.
-
-    Raises:
-        UserError: If an output has no finite value, so that any candidate would match it.
+    `tolerance` is the relative difference to allow, in place of the default's own error.
     """
 
     def __init__(
@@ -181,5 +174,4 @@ def _close(
     sizes = np.where(np.isfinite(expected), np.abs(expected), 0)
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 0
     allowed = np.maximum(relative * np.maximum(sizes, typical), absolute)
-    same = (found == expected) | (np.isnan(found) & np.isnan(expected))
-    return same | (np.abs(found - expected) <= allowed)
+    return np.isclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
