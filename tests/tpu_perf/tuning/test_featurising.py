@@ -87,7 +87,7 @@ def kernels_file():
     message, kernels = with_modules("Kernels", 2)
     for kernel in kernels:
         for size, nanoseconds in ((8, 30), (16, 20), (32, 10)):
-            run = kernel.runs.add(is_default=size == 16, failed=size == 32)
+            run = kernel.runs.add(is_default=int(size == 16), failed=int(size == 32))
             run.profile.nanoseconds = nanoseconds
             run.op.tile.output.extend([size, 2])
     return message.SerializeToString()
