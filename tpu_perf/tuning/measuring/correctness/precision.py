@@ -80,7 +80,8 @@ class _Interpreter:
         if primitive.name == "pallas_call":
             params |= self._interpreted_kernel(params)
         elif primitive.name in _FIXED_PRECISION:
-            operands = [*map(_cast, operands, (atom.aval.dtype for atom in equation.invars))]
+            atoms: list[Any] = equation.invars
+            operands = [*map(_cast, operands, (atom.aval.dtype for atom in atoms))]
         else:
             params = {name: self._parameter(value) for name, value in params.items()}
             if "precision" in params:
