@@ -4,23 +4,17 @@ from importlib.util import find_spec
 
 from runkit.errors import UserError
 
+_HUB_AND_PAGES = ("httpx2", "huggingface_hub", "jinja2")
+_TEXT_AND_TABLES = ("python_calamine", "tokenizers", "xlrd")
 MODULES = {
-    "lm": (
-        "httpx2",
-        "huggingface_hub",
-        "jinja2",
-        "python_calamine",
-        "sacrebleu",
-        "tokenizers",
-        "xlrd",
-    ),
-    "vision": ("httpx2", "huggingface_hub", "jinja2", "onnx", "onnxruntime", "PIL", "psutil"),
-    "essays": ("httpx2", "huggingface_hub", "jinja2", "python_calamine", "tokenizers", "xlrd"),
+    "lm": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES, "sacrebleu"),
+    "vision": (*_HUB_AND_PAGES, "onnx", "onnxruntime", "PIL", "psutil"),
+    "essays": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES),
 }
 
 
 class MissingExtra(UserError, ImportError):
-    pass
+    """A system was imported without the libraries of its extra."""
 
 
 def require(extra: str) -> None:

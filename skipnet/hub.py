@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from runkit.errors import UserError
-from runkit.storage.rundir import Record, RunDirectory
+from runkit.storage.rundir import RunDirectory
 
 _FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
 _FILES += ["chat_template.jinja", "preprocessor_config.json"]
@@ -84,7 +84,7 @@ class Tensors:
             return file.get_tensor(name)
 
 
-def model_record(name: str) -> Record:
+def model_record(name: str) -> dict[str, Any]:
     """What a run's description says of the pretrained model, which the run does not hold."""
     folder = model_folder(name)
     return {

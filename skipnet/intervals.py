@@ -1,4 +1,5 @@
-"""Confidence intervals by the bootstrap."""
+"""Confidence intervals by the bootstrap. scipy.stats takes longer to import than this takes to
+run, and its bootstrap refuses a sample of one, which a rare prompt or subgroup can be."""
 
 from collections.abc import Callable
 from typing import Any

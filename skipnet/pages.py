@@ -2,8 +2,9 @@
 
 import base64
 import io
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any, cast
 
 import jinja2
 from matplotlib.figure import Figure
@@ -12,7 +13,6 @@ from matplotlib.text import Text
 from runkit.errors import UserError
 from runkit.storage.files import local_path, read_json, replacing, write_json
 from runkit.storage.outputs import head_of, output_path
-from runkit.storage.rundir import Record
 
 FORMAT_KEY, FORMAT = "skipnet_report", 1
 GENERATOR_TAG = b'<meta name="generator" content="skipnet">'
@@ -50,8 +50,9 @@ def page_path(
     return page
 
 
-def write_page(page: Path, template: str, report: Record, figure: Figure) -> Record:
-    """`template` is a path inside this package. It gets `report`, its keys, and `figure`."""
+def write_page[R: Mapping[str, Any]](page: Path, template: str, report: R, figure: Figure) -> R:
+    """Writes the page and its JSON, and returns the report with `page` added. `template` is a
+    path inside this package, and gets `report`, its keys, and `figure`."""
     picture = io.BytesIO()
     # Users' names are text, also between dollar signs.
     for text in figure.findobj(Text):
@@ -61,10 +62,10 @@ def write_page(page: Path, template: str, report: Record, figure: Figure) -> Rec
     html = environment.get_template(template).render(
         report, report=report, figure=base64.b64encode(picture.getvalue()).decode()
     )
-    write_json(page.with_suffix(".json"), {FORMAT_KEY: FORMAT} | report)
+    write_json(page.with_suffix(".json"), {FORMAT_KEY: FORMAT, **report})
     with replacing(page) as partial:
         partial.write_text(html, encoding="utf-8")
-    return report | {"page": str(page)}
+    return cast(R, {**report, "page": str(page)})
 
 
 def _is_page(path: Path) -> bool:

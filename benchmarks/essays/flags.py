@@ -10,13 +10,13 @@ import numpy as np
 from benchmarks.common import show
 from benchmarks.essays.inputs import fold_0
 from skipnet.essays.api import Scorer
-from skipnet.essays.model.screen import ValidityChecks
-from skipnet.essays.model.wording import LexicalFeatures
+from skipnet.essays.model.lexical import LexicalFeatures
+from skipnet.essays.model.validity import ValidityChecks
 
 if __name__ == "__main__":
     scorer, rng = Scorer.load(sys.argv[1]), np.random.default_rng(0)
     _, everything, test = fold_0()
-    essays, tokenizer = everything.take(test), scorer.reader.tokenizer
+    essays, tokenizer = everything.take(test), scorer.backbone.tokenizer
     texts, prompts = essays.texts, np.array([scorer.prompts.index(p) for p in essays.prompts])
     words = " ".join(texts).split()
     shuffled = np.array([" ".join(rng.permutation(text.split())) for text in texts], object)
@@ -35,12 +35,12 @@ if __name__ == "__main__":
         show(
             kind,
             flagged=np.mean(
-                scorer.screen.reasons(LexicalFeatures.of(made, tokenizer), under) != ""
+                scorer.validity.reasons(LexicalFeatures.of(made, tokenizer), under) != ""
             ),
         )
 
     # A run with one prompt has no rival prompts to compare an essay with.
-    wording, rest = (
+    lexical, rest = (
         LexicalFeatures.of(texts, tokenizer),
         np.delete(np.arange(len(everything)), test),
     )
@@ -49,8 +49,8 @@ if __name__ == "__main__":
         own = LexicalFeatures.of(
             everything.texts[rest[everything.prompts[rest] == prompt]], tokenizer
         )
-        screen = ValidityChecks.fit(own, [np.arange(len(own.words))], tokenizer.vocabulary)
-        flagged = screen.reasons(wording, np.zeros_like(prompts)) != ""
+        validity = ValidityChecks.fit(own, [np.arange(len(own.words))], tokenizer.vocabulary)
+        flagged = validity.reasons(lexical, np.zeros_like(prompts)) != ""
         rates.append([flagged[prompts == number].mean(), flagged[prompts != number].mean()])
     real, others = np.transpose(rates)
     show("one prompt", real=real.mean(), others=others.mean(), others_by_prompt=others.tolist())

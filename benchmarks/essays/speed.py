@@ -8,25 +8,27 @@ scores and flags; transformers only from padded tokens to pooled vectors.
 import json
 import subprocess
 import sys
-import time
 
 import numpy as np
 
 from benchmarks.common import show, timed
 from benchmarks.essays.inputs import fold_0
+from runkit.stopwatch import Stopwatch
 from skipnet.essays.api import ScoredColumns, Scorer
-from skipnet.essays.model.wording import LexicalFeatures
+from skipnet.essays.model.lexical import LexicalFeatures
 from skipnet.essays.report.measuring import measure
 
 TURNS = 4
 
 
 def beside_transformers(scorer, essays):
-    command = [sys.executable, "-m", "benchmarks.essays.peer", scorer.reader.folder]
+    command = [sys.executable, "-m", "benchmarks.essays.peer", scorer.backbone.folder]
     peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def peer_seconds(essays, batch_tokens):
-        windows = scorer.reader.windows(LexicalFeatures.of(essays.texts, scorer.reader.tokenizer))
+        windows = scorer.backbone.windows(
+            LexicalFeatures.of(essays.texts, scorer.backbone.tokenizer)
+        )
         windows = [window.tolist() for own in windows for window in own]
         print(json.dumps([windows, batch_tokens]), file=peer.stdin, flush=True)
         return float(peer.stdout.readline()), sum(map(len, windows))
@@ -46,9 +48,11 @@ def beside_transformers(scorer, essays):
 
 def beside_float32(path, essays):
     for choice in ({}, {"precision": "float32", "skipping": False}):
-        scorer, began = Scorer.load(path, **choice), time.perf_counter()
-        report = measure(scorer, essays, ScoredColumns(score_column=("score",)), {})
-        show("quality", **scorer.setting, qwk=report["qwk"], seconds=time.perf_counter() - began)
+        scorer = Scorer.load(path, **choice)
+        with Stopwatch() as watch:
+            report = measure(scorer, essays, ScoredColumns(score_column=("score",)), {})
+        seconds = watch.seconds + watch.compile_seconds
+        show("quality", **scorer.setting, qwk=report["qwk"], seconds=seconds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """A run applied to a file: its scores, or their agreement with people's."""
 
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +7,10 @@ import numpy as np
 from runkit.errors import UserError
 from runkit.storage.files import local_path
 from runkit.storage.outputs import output_path
-from runkit.storage.rundir import Record
 from skipnet.essays.data.grades import as_written
-from skipnet.essays.data.reading import Essays, read_essays
+from skipnet.essays.data.reading import read_essays
 from skipnet.essays.data.writing import is_scored_table, write_csv
+from skipnet.essays.results import Report, ScoredFile
 from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import EssayColumns, ScoredColumns
 from skipnet.tables import column_key
@@ -25,12 +24,26 @@ def score_file(
     out: str | Path,
     columns: EssayColumns | None = None,
     prompt: str | None = None,
-) -> Record:
-    """Writes the file's rows and columns, and then the scores. `prompt` is for all its essays."""
-    data, out = (local_path(path).expanduser() for path in (data, out))
-    if out.suffix.lower() != ".csv":
+) -> ScoredFile:
+    """Copy a table to a CSV file, with a score or a reason for human review on each row.
+
+    Args:
+        scorer: From `Scorer.load`.
+        data: A table of essays.
+        out: The CSV file. It may replace only one that this function wrote.
+        columns: By default, those that training used or those with the usual names.
+        prompt: The prompt of all the essays, in place of a column.
+
+    Returns:
+        The counts of rows and of flags.
+
+    Raises:
+        UserError: If the table cannot be read or has an unknown prompt, or `out` is taken.
+    """
+    if Path(out).suffix.lower() != ".csv":
         raise UserError(f"{out}: give an --out that ends in .csv")
-    output_path(out, "a table that score wrote", is_scored_table, inputs=[data])
+    data = local_path(data)
+    path = output_path(out, "a table that score wrote", is_scored_table, inputs=[data])
     columns = columns or EssayColumns()
     table, essays, _ = read_essays(data, columns, scorer.columns)
     kinds = ["score", *(f"{name}_score" for name in scorer.columns.score_column[1:])]
@@ -38,7 +51,7 @@ def score_file(
     added += [f"provisional_{kind}" for kind in kinds]
     if clash := next(filter(table.has, added), None):
         raise UserError(f"{data}: has a column {clash} already; rename or remove it")
-    scores = scorer.score_essays(_placed(scorer, essays, prompt), columns.score_range)
+    scores = scorer.score_essays(scorer.with_prompts(essays, prompt), columns.score_range)
 
     def cells(provisional: np.ndarray, reason: str) -> list[str]:
         given = [
@@ -49,13 +62,9 @@ def score_file(
 
     found = map(cells, scores.provisional, scores.reasons.tolist())
     rows = (own + new for own, new in zip(table.rows, found, strict=True))
-    write_csv(out, [table.names + added, *rows])
-    reasons = Counter(filter(None, scores.reasons.tolist()))
-    return {
-        "essays": len(essays),
-        "review_reasons": dict(reasons),
-        "out": str(out),
-    } | scorer.setting
+    write_csv(path, [table.names + added, *rows])
+    setting = scorer.setting
+    return {"essays": len(essays), "review_reasons": scores.flags, "out": str(path), **setting}
 
 
 def evaluate(
@@ -65,17 +74,30 @@ def evaluate(
     columns: ScoredColumns | None = None,
     prompt: str | None = None,
     include_seen: bool = False,
-) -> Record:
-    """With `out`, also writes the page there, and the JSON beside it."""
+) -> Report:
+    """Measure how well a scorer agrees with the human scores in a table.
+
+    Args:
+        scorer: From `Scorer.load`.
+        data: A table of scored essays.
+        out: An HTML page to write, with the report beside it as JSON.
+        columns: By default, those that training used or those with the usual names.
+        prompt: The prompt of all the essays, in place of a column.
+        include_seen: Whether to count the essays that the run was trained on.
+
+    Returns:
+        The report, whose headline is `qwk`.
+
+    Raises:
+        UserError: If the table cannot be read or has no essay to compare, or `out` is taken.
+    """
     # Imported late, so that scoring does not wait for Matplotlib.
     from skipnet.essays.report.measuring import measure
     from skipnet.essays.report.page import write_report
     from skipnet.pages import page_path
 
-    data, columns = local_path(data).expanduser(), columns or ScoredColumns()
-    page = None
-    if out:
-        page = page_path(local_path(out).expanduser(), inputs=[data], run_files=RUN_FILES)
+    data, columns = local_path(data), columns or ScoredColumns()
+    page = page_path(out, inputs=[data], run_files=RUN_FILES) if out else None
     if columns.grades and tuple(columns.grades) not in scorer.grades:
         raise UserError("the run was trained on other grades; leave out --grades")
     _, essays, columns = read_essays(data, columns, scorer.columns, scorer.grades)
@@ -93,14 +115,11 @@ def evaluate(
             f"{data}: has no scored essay that the run has not seen; see --include-seen"
         )
     left_out = essays.left_out(dropped)
-    report = measure(scorer, _placed(scorer, essays.take(kept), prompt), columns, left_out)
+    essays = scorer.with_prompts(essays.take(kept), prompt)
+    report = measure(scorer, essays, columns, left_out)
     report["seen_in_training"] = int(seen[kept].sum())
     return write_report(report, page) if page else report
 
 
 def _cell(score: float | str) -> str:
     return score if isinstance(score, str) else f"{score:.10g}"
-
-
-def _placed(scorer: Scorer, essays: Essays, prompt: str | None) -> Essays:
-    return scorer.placed(essays) if prompt is None else essays.under(prompt)

@@ -1,10 +1,11 @@
 """A trained scorer: scores for the essays that it can judge, and flags for the others."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.settings import parse
 from runkit.storage.files import local_path
-from runkit.storage.rundir import MANIFEST, Record, RunDirectory
+from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.essays.data.grades import Grades, as_written
 from skipnet.essays.data.reading import ONLY_PROMPT, Essays
 from skipnet.essays.data.scales import (
@@ -25,14 +26,15 @@ from skipnet.essays.data.scales import (
     parse_ranges,
     sorted_prompts,
 )
+from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.copying import CopiedText
-from skipnet.essays.model.dense import DenseHead, fresh_head, trained_head
+from skipnet.essays.model.dense import DenseHead
 from skipnet.essays.model.encoder import Encoder
-from skipnet.essays.model.padding import PaddingDetector
-from skipnet.essays.model.reader import Reader
-from skipnet.essays.model.ridge import Examples, RidgeHead
-from skipnet.essays.model.screen import ValidityChecks
-from skipnet.essays.model.wording import LexicalFeatures
+from skipnet.essays.model.lexical import LexicalFeatures
+from skipnet.essays.model.padding import PaddingDetector, detect
+from skipnet.essays.model.ridge import RidgeHead
+from skipnet.essays.model.validity import ValidityChecks
+from skipnet.essays.results import ScorerRecord, Setting
 from skipnet.essays.settings import ScoredColumns, TrainSettings
 from skipnet.hub import same_model
 from skipnet.settings import Precision
@@ -40,11 +42,12 @@ from skipnet.settings import Precision
 SYSTEM = "skipnet.essays"
 FORMAT = 2
 """Of the weights file. Format 1 has no number, no grades, and no defence against padding."""
-_RECORDED = ("chosen", "columns", "prompts", "scales", "baselines", "candidates")
 type Head = RidgeHead | DenseHead
 
 
 class Score(NamedTuple):
+    """What a scorer makes of one essay."""
+
     score: float | str | None
     """A grade if the run was trained on grades. None for a flagged essay."""
     review_reason: str | None
@@ -59,13 +62,19 @@ class Scores(NamedTuple):
     """The run's own, and then those of the prompts that it has not seen."""
     words: np.ndarray
 
+    @property
+    def flags(self) -> dict[str, int]:
+        return dict(Counter(filter(None, self.reasons.tolist())))
+
 
 @dataclass(frozen=True)
 class Scorer:
-    reader: Reader
+    """A trained run, ready to score essays. Make one with `Scorer.load`."""
+
+    backbone: Backbone
     precision: Precision
     skipping: bool
-    record: Record
+    record: ScorerRecord
     arrays: dict[str, np.ndarray]
 
     @classmethod
@@ -78,16 +87,27 @@ class Scorer:
         model: str | None = None,
         devices: Sequence[jax.Device] | None = None,
     ) -> "Scorer":
-        """By default as validation chose. `model` is the pretrained model, if it has moved."""
-        directory = RunDirectory.open(local_path(run).expanduser(), SYSTEM)
-        arrays, record = directory.best_arrays(), directory.best_record() or {}
+        """Open the scorer that `train` saved.
+
+        Args:
+            run: The run directory.
+            precision: By default, what validation chose.
+            skipping: Whether to skip layers. By default, what validation chose.
+            model: Where the pretrained model is now, if its folder has moved.
+            devices: By default, all of this host's.
+
+        Raises:
+            UserError: If the run is unfinished or damaged, or `model` is not the one that it used.
+        """
+        directory = RunDirectory.open(local_path(run), SYSTEM)
+        arrays, record = directory.best_arrays(), cast(ScorerRecord, directory.best_record())
         _check(directory.path, record, arrays)
         description, chosen = directory.description, record["chosen"]
         settings = parse(TrainSettings, description["settings"], directory.path / MANIFEST)
         folder = same_model(model or description["model"], directory)
-        reader = Reader.open(folder, settings, data_mesh(devices))
+        backbone = Backbone.open(folder, settings, data_mesh(devices))
         skipping = chosen["skipping"] if skipping is None else skipping
-        return cls(reader, precision or chosen["precision"], skipping, record, arrays)
+        return cls(backbone, precision or chosen["precision"], skipping, record, arrays)
 
     def score(
         self,
@@ -95,7 +115,19 @@ class Scorer:
         prompt: str | int | Sequence[str | int] = ONLY_PROMPT,
         score_range: str | Sequence[str] = (),
     ) -> list[Score]:
-        """`prompt` is one for all the texts, or one for each."""
+        """Score essays, and flag those that a person should read.
+
+        Args:
+            texts: The essays.
+            prompt: One for all the texts, or one for each. A run with one prompt needs none.
+            score_range: LOW:HIGH, for a prompt that the run has not seen.
+
+        Returns:
+            A `Score` for each text, in order.
+
+        Raises:
+            UserError: If a prompt is missing or unknown, or an essay is over the size limit.
+        """
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise UserError("give the essays as a list of strings")
         prompts = [prompt] * len(texts) if np.ndim(prompt) == 0 else list(prompt)  # type: ignore[arg-type]
@@ -104,18 +136,20 @@ class Scorer:
         if not len(texts):
             return []
         wheres = [f"essay {number}" for number in range(1, len(texts) + 1)]
-        found = self.score_essays(self.placed(Essays.of(texts, prompts, wheres)), score_range)
+        essays = self.with_prompts(Essays.of(texts, prompts, wheres))
+        found = self.score_essays(essays, score_range)
         names, scores = self.columns.score_column, []
         for row, reason in zip(found.provisional.tolist(), found.reasons.tolist(), strict=True):
             columns = zip(names, row, self.grades, strict=True)
             provisional = {n: as_written(x, grades) for n, x, grades in columns if not np.isnan(x)}
-            scores.append(
-                Score(None if reason else provisional.get(names[0]), reason or None, provisional)
-            )
+            score = None if reason else provisional.get(names[0])
+            scores.append(Score(score, reason or None, provisional))
         return scores
 
-    def placed(self, essays: Essays) -> Essays:
-        """Essays that name no prompt belong to the run's only one."""
+    def with_prompts(self, essays: Essays, prompt: str | None = None) -> Essays:
+        """The essays under `prompt`, or under the run's only prompt if they name none."""
+        if prompt is not None:
+            return essays.with_prompt(prompt)
         if set(essays.prompts) != {ONLY_PROMPT} or ONLY_PROMPT in self.prompts:
             return essays
         if len(self.prompts) > 1:
@@ -123,46 +157,30 @@ class Scorer:
                 f"{essays.wheres[0]}: names no prompt, and the run has {self._listed}; "
                 "give --prompt-column, or --prompt for all the essays"
             )
-        return essays.under(self.prompts[0])
+        return essays.with_prompt(self.prompts[0])
 
     def score_essays(self, essays: Essays, score_range: str | Sequence[str] = ()) -> Scores:
+        """`score` for essays that have been checked, with the result as arrays."""
         unseen = self._unseen_scales(essays, score_range)
         scales: list[tuple[Scale, int | None]] = [(s, n) for n, s in enumerate(self.scales)]
         prompts = prompt_numbers(essays, self.prompts)
-        wording, copied, examples = self._read(essays, prompts)
+        texts, copied = essays.texts, np.zeros(len(essays))
+        if stored := self._part("copied"):
+            texts, copied = CopiedText(**stored).removed(texts, prompts)
+        lexical = LexicalFeatures.of(texts, self.backbone.tokenizer)
+        detector = PaddingDetector(**probes) if (probes := self._part("padding")) else None
+        found = detect(detector, self.backbone, self._encoder, lexical, prompts, [self._route])
+        [examples] = found.examples(essays, lexical, self.backbone)
         provisional = np.full((len(essays), len(self.columns.score_column)), np.nan)
+        blank = lexical.lengths == 0
         for scale, index in scales + unseen:
             if len(rows := np.flatnonzero(essays.prompts == scale.prompt)):
-                estimates = (
-                    self._head.estimate_unseen(examples.take(rows), scale)
-                    if index is None
-                    else self._head.estimate(examples.take(rows), index, scale)
-                )
-                blank = wording.lengths[rows] == 0
-                provisional[rows, scale.column] = np.where(
-                    blank, scale.low, scale.nearest(estimates)
-                )
-        reasons = self.screen.reasons(
-            wording, prompts, copied=copied, padded=examples.padded, stray=examples.stray
-        )
-        words = lengths_with_copies(wording, copied)
+                estimates = self._head.estimate(examples.take(rows), index, scale)
+                nearest = scale.nearest(estimates)
+                provisional[rows, scale.column] = np.where(blank[rows], scale.low, nearest)
+        reasons = self.validity.reasons(lexical, prompts, copied, examples.padded, examples.stray)
+        words = lengths_with_copies(lexical, copied)
         return Scores(provisional, reasons, [scale for scale, _ in scales + unseen], words)
-
-    def _read(
-        self, essays: Essays, prompts: np.ndarray
-    ) -> tuple[LexicalFeatures, np.ndarray, Examples]:
-        """The wording without what was pasted, the share that was, and what the head sees."""
-        reader = self.reader
-        if not (probes := self._part("padding")):
-            wording = LexicalFeatures.of(essays.texts, reader.tokenizer)
-            [vectors] = reader.vectors(self._encoder, wording, [reader.routes[self._route]])
-            return wording, np.zeros(len(essays)), Examples.as_written(essays, wording, vectors)
-        texts, copied = CopiedText(**self._part("copied")).removed(essays.texts, prompts)
-        wording = LexicalFeatures.of(texts, reader.tokenizer)
-        found = PaddingDetector(**probes).read(
-            reader, self._encoder, wording, prompts, [self._route]
-        )
-        return wording, copied, found.examples(essays, wording, reader)[0]
 
     @cached_property
     def grades(self) -> list[Grades]:
@@ -182,9 +200,8 @@ class Scorer:
         return self.record["prompts"]
 
     @property
-    def setting(self) -> Record:
-        layers = len(self.reader.routes[self._route])
-        return {"precision": self.precision, "layers": layers}
+    def setting(self) -> Setting:
+        return {"precision": self.precision, "layers": len(self.backbone.routes[self._route])}
 
     def _unseen_scales(
         self, essays: Essays, score_range: str | Sequence[str]
@@ -213,22 +230,21 @@ class Scorer:
 
     @property
     def _route(self) -> int:
-        return len(self.reader.routes) - 1 if self.skipping else 0
+        return len(self.backbone.routes) - 1 if self.skipping else 0
 
     @cached_property
     def _encoder(self) -> Encoder:
-        reader = self.reader
-        return Encoder.trained(reader.folder, self._part("tuned"), self.precision, reader.mesh)
+        backbone = self.backbone
+        return Encoder.trained(backbone.folder, self._part("tuned"), self.precision, backbone.mesh)
 
     @cached_property
     def _head(self) -> Head:
-        if self.reader.settings.method == "paper":
-            head = fresh_head(self.reader, len(self.columns.score_column))
-            return trained_head(head, self._part("tuned"))
+        if self.backbone.settings.method == "paper":
+            return DenseHead.of(self.backbone, len(self.columns.score_column), self._part("tuned"))
         return RidgeHead(**self._part(f"heads/{self._route}"))
 
     @cached_property
-    def screen(self) -> ValidityChecks:
+    def validity(self) -> ValidityChecks:
         return ValidityChecks(**self._part("screen"))
 
     def _part(self, name: str) -> dict[str, Any]:
@@ -236,12 +252,12 @@ class Scorer:
         return {key.removeprefix(f"{name}/"): self.arrays[key] for key in found}
 
 
-def _check(run: Path, record: Record, arrays: dict[str, np.ndarray]) -> None:
+def _check(run: Path, record: ScorerRecord, arrays: dict[str, np.ndarray]) -> None:
     if (version := record.get("format", 1)) > FORMAT:
         raise UserError(
             f"{run}: its scorer has format {version}; this release reads {FORMAT}; upgrade"
         )
-    if not ({"seen", "screen/topics"} <= arrays.keys() and record.keys() >= set(_RECORDED)):
+    if {"seen", "screen/topics"} - arrays.keys() or ScorerRecord.__required_keys__ - record.keys():
         raise UserError(f"{run}: best.safetensors holds no essay scorer; restore it")
     if version == 1:
         say(
@@ -251,16 +267,16 @@ def _check(run: Path, record: Record, arrays: dict[str, np.ndarray]) -> None:
 
 
 def prompt_numbers(essays: Essays, prompts: Sequence[str]) -> np.ndarray:
-    """-1 for a prompt that is not listed."""
+    """The place of each essay's prompt in `prompts`, or -1."""
     numbers = {prompt: number for number, prompt in enumerate(prompts)}
     return np.array([numbers.get(prompt, -1) for prompt in essays.prompts])
 
 
-def lengths_with_copies(wording: LexicalFeatures, copied: np.ndarray) -> np.ndarray:
+def lengths_with_copies(lexical: LexicalFeatures, copied: np.ndarray) -> np.ndarray:
     """For the length-only baseline, which must not be weakened by what the scorer removes."""
-    return np.round(wording.lengths / np.where(copied < 1, 1 - copied, 1))
+    return np.round(lexical.lengths / np.where(copied < 1, 1 - copied, 1))
 
 
 def as_arrays(part: Any) -> dict[str, np.ndarray]:
-    """Of a dataclass that `Scorer` builds again."""
+    """The fields of a dataclass that `Scorer` builds again."""
     return {field.name: np.ascontiguousarray(getattr(part, field.name)) for field in fields(part)}

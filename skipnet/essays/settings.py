@@ -11,7 +11,7 @@ from skipnet.settings import Names, Precision
 
 @dataclass(frozen=True, kw_only=True)
 class EssayColumns:
-    """A column that is not named is found by its usual names."""
+    """Where a table holds its essays. A column that is not named is found by its usual names."""
 
     text_column: str | None = None
     prompt_column: str | None = None
@@ -23,6 +23,8 @@ class EssayColumns:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredColumns(EssayColumns):
+    """Where a table holds its essays and their human scores."""
+
     score_column: Names = ()
     """Name several to score traits. The first gives the headline."""
     rater_column: Names = ()
@@ -36,6 +38,8 @@ class ScoredColumns(EssayColumns):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(ScoredColumns):
+    """Everything that `train` can be told. Each field is also a flag and a key of a recipe."""
+
     model: str = "distilbert/distilbert-base-uncased"
     """A DistilBERT's Hugging Face name or folder."""
     fold: NonNegativeInt | None = None
@@ -67,6 +71,6 @@ class TrainSettings(ScoredColumns):
     skip: Fraction = 0.5
     """The share of layers that fast scoring skips: those just below the last."""
     precision: Precision | None = None
-    """By default int8 if validation shows no loss, and otherwise float32."""
+    """Of scoring. By default int8 if that is within --tolerance, and otherwise float32."""
     tolerance: Annotated[float, Field(ge=0, le=1)] = 0.003
-    """The fall in validation QWK, from float32 with every layer, that counts as no loss."""
+    """The most that the score may fall below the full model's, in QWK on the validation part."""

@@ -1,7 +1,6 @@
 """Tables as people save them. docs/tables.md says how they are read."""
 
 from skipnet.tables.reading import (
-    Needs,
     Row,
     Table,
     column_key,
@@ -11,10 +10,9 @@ from skipnet.tables.reading import (
     read_table,
     row_of,
 )
-from skipnet.tables.text_files import read_utf8, read_utf8_or_windows
+from skipnet.tables.text_files import read_utf8_or_windows
 
 __all__ = [
-    "Needs",
     "Row",
     "Table",
     "column_key",
@@ -22,7 +20,6 @@ __all__ = [
     "plain_label",
     "read_records",
     "read_table",
-    "read_utf8",
     "read_utf8_or_windows",
     "row_of",
 ]

@@ -39,11 +39,15 @@ class Table(NamedTuple):
         return _has(self.names, [[column]])
 
     def column(self, name: str) -> list[str]:
-        place = _place(str(self.path), self.names, name)
-        return [cells[place].strip() for cells in self.rows]
+        """The cells under `name`, which must fit exactly one column."""
+        if len(places := _needed_places(self.names, [[name]])) != 1:
+            count, names = "more than one" if places else "no", ", ".join(self.names)
+            raise UserError(f"{self.path}: has {count} column {name!r} among {names}")
+        return [cells[places[0]].strip() for cells in self.rows]
 
 
 def read_table(path: Path, columns: Sequence[str], header: Sequence[str] = ()) -> list[Row]:
+    """The cells of `columns` in each row of a file. `header` is as in `load_table`."""
     table = load_table(path, [[column] for column in columns], header)
     rows = zip(table.wheres, *map(table.column, columns), strict=True)
     return [Row(where, dict(zip(columns, cells, strict=True))) for where, *cells in rows]
@@ -52,16 +56,18 @@ def read_table(path: Path, columns: Sequence[str], header: Sequence[str] = ()) -
 def load_table(
     path: Path, needs: Needs, header: Sequence[str] = (), read: Callable[[Path], str] = read_utf8
 ) -> Table:
-    """`header` names the columns of a tab-separated file that may have no header line."""
+    """Reads a file by its extension. `header` names the columns of a TSV file that has none."""
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _from_records(path, list(read_records(path, read)), needs)
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         return _from_workbook(path, needs)
     lines = read(path).split("\n")
-    found = _find_header(path, lines, needs)
-    if found is None and not header:
+    if candidates := list(_header_lines(lines, needs)):
+        start, names, *_, separator = choose_header(candidates, f"{path}, line")
+    elif header:
+        start, names, separator = 0, list(header), "\t"
+    else:
         raise _no_header(path, needs, lines[0])
-    start, separator, names = found or (0, "\t", list(header))
     rows = split(path, lines, start, separator, len(names))
     return _checked(path, names, ((f"{path}, line {n}", cells) for n, cells in rows), needs)
 
@@ -85,6 +91,7 @@ def read_records(path: Path, read: Callable[[Path], str] = read_utf8) -> Iterato
 
 
 def row_of(where: str, record: Any, columns: Sequence[str]) -> Row:
+    """The cells of `columns` in one of `read_records`' objects."""
     table = _from_records(Path(where), [(where, record)], [[column] for column in columns])
     return Row(where, {column: table.column(column)[0] for column in columns})
 
@@ -164,9 +171,7 @@ def _checked(
     return table
 
 
-def _find_header(path: Path, lines: list[str], needs: Needs) -> tuple[int, str, list[str]] | None:
-    """The header's line number, the separator, and the columns' names."""
-    candidates = []
+def _header_lines(lines: list[str], needs: Needs) -> Iterator[Candidate]:
     for number, line in enumerate(lines[:LINES_BEFORE_HEADER], 1):
         splits = {separator: header_cells(line, separator) for separator in SEPARATORS}
         if fitting := [separator for separator, names in splits.items() if _has(names, needs)]:
@@ -175,22 +180,12 @@ def _find_header(path: Path, lines: list[str], needs: Needs) -> tuple[int, str, 
             # A single column's rows may hold bare commas.
             separator = separator if len(names) > 1 else ONE_COLUMN
             below = first_rows(lines, number, separator, len(names), ROWS_OF_EVIDENCE)
-            candidates.append(_candidate(number, names, below, needs, separator))
-    if not candidates:
-        return None
-    header = choose_header(candidates, f"{path}, line")
-    return header.number, header.separator, header.names
+            yield _candidate(number, names, below, needs)._replace(separator=separator)
 
 
-def _candidate(
-    number: int,
-    names: list[str],
-    below: Iterable[tuple[int, list[str]]],
-    needs: Needs,
-    separator: str = "",
-) -> Candidate:
+def _candidate(number: int, names: list[str], below: Iterable[tuple], needs: Needs) -> Candidate:
     rows = {own: cells for own, cells in below if any(cell.strip() for cell in cells)}
-    return Candidate(number, names, _needed_places(names, needs), rows, separator)
+    return Candidate(number, names, _needed_places(names, needs), rows)
 
 
 def _needed_places(names: Sequence[str], needs: Needs) -> list[int]:
@@ -208,14 +203,6 @@ def _no_header(path: Path, needs: Needs, first: str) -> UserError:
 def _has(names: Sequence[str], needs: Needs) -> bool:
     keys = set(map(column_key, names))
     return all(keys & set(map(column_key, choices)) for choices in needs)
-
-
-def _place(where: str, names: Sequence[str], column: str) -> int:
-    places = [place for place, name in enumerate(names) if column_key(name) == column_key(column)]
-    if len(places) != 1:
-        count = "no" if not places else "more than one"
-        raise UserError(f"{where}: has {count} column {column!r} among {', '.join(names)}")
-    return places[0]
 
 
 def _as_text(value: Any) -> str:

@@ -35,12 +35,11 @@ class Sheet(NamedTuple):
 
     def unformatted(self, count: int | None = None) -> list[list[str]]:
         """The first rows, or all of them."""
-        return [
-            [in_full(x) if isinstance(x, float) else str(x) for x in row]
-            for row in self.values[:count]
-        ]
+        rows = self.values[:count]
+        return [[in_full(x) if isinstance(x, float) else str(x) for x in row] for row in rows]
 
     def as_shown(self) -> list[list[str]]:
+        """All the rows, with numbers as the sheet displays them."""
         rows, (top, left) = self.unformatted(), self.corner
         try:
             read, shown = _readers(self.path)

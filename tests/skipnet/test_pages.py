@@ -63,5 +63,5 @@ def test_the_json_replaces_no_input(tmp_path):
 
 
 def test_a_url_is_refused():
-    with pytest.raises(UserError, match="URLs are not supported"):
-        page_path("gs://bucket/report.html")
+    with pytest.raises(UserError, match="not supported"):
+        page_path("ftp://localhost/report.html")

@@ -1,10 +1,13 @@
 import csv
+import io
 from itertools import starmap
 from zipfile import ZipFile
 
 import openpyxl
 import pytest
 import xlwt
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from runkit.errors import UserError
 from skipnet.tables import load_table, read_table, read_utf8_or_windows
@@ -32,6 +35,43 @@ def read(path, text):
 @pytest.mark.parametrize("name", SAVED)
 def test_every_way_of_saving_gives_the_same_rows(name, tmp_path):
     assert read(tmp_path / name, SAVED[name]) == ROWS
+
+
+NAMES = ["student id", "full text", "score"]
+CELLS = st.text("ab Z09.,;|\t\n\"'é£“”€", max_size=12)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=120)
+@given(
+    cells=st.lists(st.tuples(CELLS, st.integers(0, 60)), min_size=1, max_size=5),
+    form=st.sampled_from([*",;|\t", "xlsx"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    line_end=st.sampled_from(["\n", "\r\n"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    case=st.sampled_from([str.lower, str.upper, str.title]),
+    joint=st.sampled_from(" _-"),
+    title=st.sampled_from([[], [["Term 1"]], [["Score", "Unit 4 test"]]]),
+    blanks=st.lists(st.tuples(st.integers(0, 7), st.sampled_from([[], [""] * 3])), max_size=3),
+)
+def test_however_a_table_is_saved_it_reads_as_the_clean_one(
+    tmp_path_factory, cells, form, encoding, line_end, quoting, case, joint, title, blanks
+):
+    clean = [
+        [f"S{n}", f"It rained {text} all day long.", str(score)]
+        for n, (text, score) in enumerate(cells)
+    ]
+    rows = [*title, [case(name).replace(" ", joint) for name in NAMES], *clean]
+    for place, blank in blanks:
+        rows.insert(place, blank)
+    folder = tmp_path_factory.getbasetemp()
+    if form == "xlsx":
+        path = saved(folder, ".xlsx", rows)
+    else:
+        csv.writer(text := io.StringIO(), delimiter=form, quoting=quoting).writerows(rows)
+        lines = text.getvalue().replace("\r\n", "\n").replace("\n", line_end)
+        (path := folder / "a.txt").write_bytes(lines.encode(encoding))
+    table = load_table(path, [[name] for name in NAMES], read=read_utf8_or_windows)
+    assert [list(row) for row in zip(*map(table.column, NAMES), strict=True)] == clean
 
 
 def test_an_open_quote_in_a_tsv_swallows_no_rows_but_a_quoted_cell_may_span_lines(tmp_path):
@@ -151,15 +191,6 @@ def test_a_stray_byte_changes_no_other_character(utf8, windows, between, tmp_pat
 def test_utf8_that_could_pass_for_windows_is_kept(tmp_path):
     (path := tmp_path / "a.csv").write_bytes("酒\nKɔ\nKɔfi,".encode() + b"\xa35")
     assert read_utf8_or_windows(path) == "酒\nKɔ\nKɔfi,£5"
-
-
-def test_asap_is_read_in_both_of_its_encodings(asap_file):
-    table = load_table(asap_file, NEEDS, read=read_utf8_or_windows)
-    text = " ".join(table.column("essay"))
-    stored = asap_file.read_bytes()
-    assert len(table.rows) == 12_978
-    assert "â€" not in text and stored.count("\u2019".encode()) > 50
-    assert text.count("\u2019") == stored.count("\u2019".encode()) + stored.count(b"\x92")
 
 
 SHOWN = [

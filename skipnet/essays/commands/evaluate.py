@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import Result
 from runkit.settings import part_of
 from skipnet.essays.commands.common import RunFlags, describe_report
+from skipnet.essays.results import Report
 from skipnet.essays.settings import ScoredColumns
 
 describe = describe_report
@@ -22,7 +22,7 @@ class Flags(ScoredColumns, RunFlags):
     """Also count the essays that the run was trained on, which makes the figures too high."""
 
 
-def main(flags: Flags) -> Result:
+def main(flags: Flags) -> Report:
     from skipnet.essays.jobs import evaluate
 
     out = flags.out or flags.run / "evaluations" / f"{flags.data.stem}.html"

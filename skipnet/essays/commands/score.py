@@ -5,9 +5,9 @@ from pathlib import Path
 
 import tyro
 
-from runkit.cli.command import Result
 from runkit.settings import part_of
 from skipnet.essays.commands.common import RunFlags
+from skipnet.essays.results import ScoredFile
 from skipnet.essays.settings import EssayColumns
 
 
@@ -19,13 +19,13 @@ class Flags(EssayColumns, RunFlags):
     out: Path
 
 
-def main(flags: Flags) -> Result:
+def main(flags: Flags) -> ScoredFile:
     from skipnet.essays.jobs import score_file
 
     columns = part_of(flags, EssayColumns)
     return score_file(flags.scorer(), flags.file, flags.out, columns, flags.prompt)
 
 
-def describe(result: Result) -> str:
+def describe(result: ScoredFile) -> str:
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in result["review_reasons"].items())
     return f"wrote {result['essays']:,} rows to {result['out']}; for review: {reasons or 'none'}"

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import HostOptions, RecipeOptions, Result
+from runkit.cli.command import HostOptions, RecipeOptions
 from runkit.errors import UserError
 from runkit.settings import part_of
 from skipnet.essays.commands.common import describe_report
+from skipnet.essays.results import TrainReport
 from skipnet.essays.settings import TrainSettings
 
 describe = describe_report
@@ -26,7 +27,7 @@ class Flags(TrainSettings, HostOptions, RecipeOptions):
     """The folder of fold_N_train_ids.txt, and dev and test. By default, folds/ beside --data."""
 
 
-def main(flags: Flags) -> Result:
+def main(flags: Flags) -> TrainReport:
     if flags.data is None or flags.out is None:
         raise UserError("give --data, the scored essays, and --out, the folder for the run")
     from skipnet.essays.training.pipeline import train

@@ -38,18 +38,18 @@ def grades_in(table: Table, columns: Sequence[str], given: Sequence[str] | None)
     cells = [c for name in columns for c in table.column(name) if c.casefold() not in _NO_SCORE]
     keys = [_key(cell) for cell in cells]
     if given:
-        if len(ranks := ranks_of(given)) < max(2, len(given)):
+        if len(ranks := _ranks(given)) < max(2, len(given)):
             raise UserError("--grades: list two or more, each once, from the lowest to the highest")
         if any(key in ranks for key in keys):
             return tuple(given)
-    fits = [sum(key in ranks for key in keys) for ranks in map(ranks_of, _USUAL)]
+    fits = [sum(key in ranks for key in keys) for ranks in map(_ranks, _USUAL)]
     numbers = sum(bool(_NUMBER.match(cell)) for cell in cells)
     return _USUAL[np.argmax(fits)] if max(fits) > numbers else ()
 
 
 def read_scores(table: Table, column: str, grades: Grades) -> np.ndarray:
-    """NaN where a row has no score."""
-    cells, ranks = table.column(column), ranks_of(grades)
+    """A column's scores as numbers, with NaN where a row has none."""
+    cells, ranks = table.column(column), _ranks(grades)
     if not grades and len({m[1].replace(" ", "") for c in cells if (m := _OUT_OF.search(c))}) == 1:
         cells = [_OUT_OF.sub("", cell) for cell in cells]
     values = np.full(len(cells), np.nan)
@@ -72,10 +72,10 @@ def as_written(score: float, grades: Grades) -> float | str:
 
 
 def rank_of(grade: str, grades: Grades) -> int | None:
-    return ranks_of(grades).get(_key(grade))
+    return _ranks(grades).get(_key(grade))
 
 
-def ranks_of(grades: Sequence[str]) -> dict[str, int]:
+def _ranks(grades: Sequence[str]) -> dict[str, int]:
     return {_key(grade): rank for rank, grade in enumerate(grades)}
 
 

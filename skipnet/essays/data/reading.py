@@ -11,6 +11,7 @@ from jaxtyping import Float, UInt64
 from runkit.cli.console import say
 from runkit.errors import UserError
 from skipnet.essays.data.grades import Grades, grades_in, read_scores
+from skipnet.essays.results import LeftOut
 from skipnet.essays.settings import EssayColumns, ScoredColumns
 from skipnet.tables import Table, column_key, load_table, plain_label, read_utf8_or_windows
 
@@ -31,7 +32,7 @@ _RATERS = (("rater1_domain1", "rater2_domain1"), ("rater1", "rater2"), ("rater_1
 
 @dataclass(frozen=True)
 class Essays:
-    """A missing score is NaN."""
+    """Essays with their prompts, places in the file, and scores. A missing score is NaN."""
 
     texts: np.ndarray
     prompts: np.ndarray
@@ -65,13 +66,13 @@ class Essays:
     def grades_of(self, column: int) -> Grades:
         return self.grades[column] if self.grades else ()
 
-    def under(self, prompt: str) -> "Essays":
+    def with_prompt(self, prompt: str) -> "Essays":
         return replace(self, prompts=np.full(len(self), plain_label(prompt), object))
 
-    def left_out(self, masks: dict[str, np.ndarray]) -> dict[str, dict]:
+    def left_out(self, masks: dict[str, np.ndarray]) -> dict[str, LeftOut]:
         """Says which rows will not be used, and why, and returns that for the report."""
         account = {
-            reason: {"count": int(mask.sum()), "first": Path(self.wheres[mask][0]).name}
+            reason: LeftOut(count=int(mask.sum()), first=Path(self.wheres[mask][0]).name)
             for reason, mask in masks.items()
             if mask.any()
         }
@@ -95,10 +96,8 @@ def read_essays(
     known: ScoredColumns | None = None,
     grades: Sequence[Grades] = (),
 ) -> tuple[Table, Essays, ScoredColumns]:
-    """Also returns the columns that were used. `known` and `grades` are an earlier file's.
-
-    Scores are read only if `columns` is a `ScoredColumns`.
-    """
+    """A table, its essays, and the columns used. `known` and `grades` are an earlier file's.
+    Scores are read only if `columns` is a `ScoredColumns`."""
     known = known or ScoredColumns()
     scored = columns if isinstance(columns, ScoredColumns) else None
     texts = [columns.text_column] if columns.text_column else [known.text_column, *_TEXT]
@@ -116,9 +115,8 @@ def read_essays(
         prompt = next((n for n in (known.prompt_column, *_PROMPT) if n and table.has(n)), None)
     prompts = table.column(prompt) if prompt else [ONLY_PROMPT] * len(table.rows)
     essays = Essays.of(table.column(text), prompts, table.wheres)
-    used = ScoredColumns(
-        text_column=text, prompt_column=prompt or "", score_range=columns.score_range
-    )
+    ranges = columns.score_range
+    used = ScoredColumns(text_column=text, prompt_column=prompt or "", score_range=ranges)
     if not scored:
         return table, essays, used
 

@@ -111,6 +111,8 @@ def general_for(scales: Sequence[Scale], declared: Scale | None) -> list[int]:
 
 
 def parse_ranges(texts: Sequence[str], grades: Grades = ()) -> Ranges:
+    """Reads --score-range."""
+
     def score(end: str) -> float | None:
         if grades:
             return rank_of(end, grades)
@@ -134,10 +136,8 @@ def declared_scale(ranges: Ranges, prompt: str) -> Scale | None:
 
 
 def scales_of(essays: Essays, names: Sequence[str], ranges: Ranges) -> list[Scale]:
-    """A prompt has no scale if its whole rubric has under `FEWEST_ESSAYS`.
-
-    `ranges` apply to the first column, since traits have scales of their own.
-    """
+    """The scale of each prompt in each column, unless its rubric has under `FEWEST_ESSAYS`.
+    `ranges` apply to the first column, since traits have scales of their own."""
     prompts = sorted_prompts(essays.prompts)
     if len(prompts) * len(names) > MAX_SCALES:
         raise UserError(

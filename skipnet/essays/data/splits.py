@@ -10,7 +10,7 @@ from runkit.storage.files import read_text
 from skipnet.essays.data.reading import Essays
 from skipnet.tables import Table
 
-_DEAL = np.array([0, 1, 0, 2, 0])
+_PART_CYCLE = np.array([0, 1, 0, 2, 0])
 
 
 class Split(NamedTuple):
@@ -28,7 +28,7 @@ def random_split(essays: Essays, seed: int) -> Split:
     scores = essays.scores[first]
     shuffled = np.random.default_rng(seed).permutation(len(first))
     order = np.lexsort([shuffled, scores[:, 0], *np.isnan(scores).T, prompts])
-    parts = np.resize(_DEAL, len(order))[np.argsort(order)][copy_of]
+    parts = np.resize(_PART_CYCLE, len(order))[np.argsort(order)][copy_of]
     return Split(*(np.flatnonzero(parts == part) for part in range(3)))
 
 

@@ -27,8 +27,8 @@ def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
         replacing(path) as partial,
         partial.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
     ):
-        csv.writer(file, quoting=csv.QUOTE_ALL).writerows(map(_inert, row) for row in rows)
+        csv.writer(file, quoting=csv.QUOTE_ALL).writerows(map(_escaped, row) for row in rows)
 
 
-def _inert(cell: str) -> str:
+def _escaped(cell: str) -> str:
     return f"'{cell}" if _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell) else cell

@@ -10,8 +10,8 @@ from scipy import ndimage
 
 from skipnet.essays.agreement import pearson
 from skipnet.essays.data.scales import RARE_BELOW
+from skipnet.essays.model.lexical import hashes_of, sentences_of, without_words, words_of
 from skipnet.essays.model.privacy import widely_used
-from skipnet.essays.model.wording import hashes_of, sentences_of, without_words, words_of
 
 NGRAM, MISCOPIED_WORDS = 8, 2
 """A run of copied text goes on past this many words that differ."""

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale
-from skipnet.essays.model.reader import Reader
+from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.ridge import Examples
 from skipnet.transformer.tuning import Tuned, holding
 
@@ -23,29 +23,25 @@ class DenseHead(nnx.Module):
         self.hidden = nnx.List(nnx.Linear(*pair, rngs=rngs) for pair in itertools.pairwise(widths))
         self.out = nnx.Linear(widths[-1], columns, kernel_init=nnx.initializers.zeros, rngs=rngs)
 
+    @classmethod
+    def of(cls, backbone: Backbone, columns: int, tuned: Tuned) -> "DenseHead":
+        """A run's head, holding whichever of its weights are in `tuned`."""
+        hidden, seed = backbone.settings.hidden_widths, backbone.settings.seed
+        head = cls(backbone.architecture.width, hidden, columns, seed)
+        return holding({"head": head}, tuned)["head"]
+
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... columns"]:
         for layer in self.hidden:
             x = jax.nn.relu(layer(x))
         return self.out(x)
 
-    def estimate(self, examples: Examples, index: int, scale: Scale) -> np.ndarray:
-        return self.estimate_unseen(examples, scale)
-
-    def estimate_unseen(self, examples: Examples, scale: Scale) -> np.ndarray:
+    def estimate(self, examples: Examples, index: int | None, scale: Scale) -> np.ndarray:
+        """Unrounded scores. One head serves every prompt, so `index` is not used."""
         return scale.score_at(0.5 + np.asarray(self(examples.vectors))[:, scale.column])  # type: ignore[arg-type]
 
 
-def fresh_head(reader: Reader, columns: int) -> DenseHead:
-    settings = reader.settings
-    return DenseHead(reader.architecture.width, settings.hidden_widths, columns, settings.seed)
-
-
-def trained_head(head: DenseHead, tuned: Tuned) -> DenseHead:
-    return holding({"head": head}, tuned)["head"]
-
-
-def from_the_middle(essays: Essays, scales: Sequence[Scale]) -> Float[np.ndarray, "essays columns"]:
-    """The paper's targets."""
+def centred_targets(essays: Essays, scales: Sequence[Scale]) -> Float[np.ndarray, "essays columns"]:
+    """The paper's targets: each score as a share of its range, from -0.5 to 0.5."""
     targets = np.full_like(essays.scores, np.nan)
     for scale in scales:
         rows = scale.scored(essays)

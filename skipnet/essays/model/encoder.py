@@ -1,6 +1,7 @@
 """DistilBERT over packed rows, along any choice of its layers."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float
 from runkit import backend
 from runkit.cli.console import progress_bar
 from runkit.prefetch import prefetch
-from skipnet.essays.model.windows import SLOTS, Packed, Rows
+from skipnet.essays.model.windows import Packed, Rows
 from skipnet.settings import Precision
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.layers.attention import Placement
@@ -42,29 +43,27 @@ class Encoder(NamedTuple):
 
         def linear(name: str, weight: Array, bias: Array | None) -> Linear:
             # The embedding is only looked up, so a lower precision would save no time.
-            return (
-                FloatLinear(weight, bias)
-                if name == "embedding"
-                else make_linear(name, weight, bias)
-            )
+            if name == "embedding":
+                return FloatLinear(weight, bias)
+            return make_linear(name, weight, bias)
 
         loaded = checkpoint.load(folder, linear, Mesh(mesh.devices[:1], mesh.axis_names), False)
         return jax.device_put(cls(*loaded), NamedSharding(mesh, PartitionSpec()))
 
     @classmethod
     def trained(cls, folder: Path, tuned: Tuned, precision: Precision, mesh: Mesh) -> "Encoder":
+        """The pretrained model with the tuned weights merged in, ready to score."""
+
         def linear(name: str, weight: Array, bias: Array | None) -> Linear:
             return linear_in(precision, name, *trained_weight(tuned, name, weight, bias))
 
-        others = {
-            name: x for name, x in tuned.items() if name.startswith("ends.") or "norm" in name
-        }
+        others = {key: x for key, x in tuned.items() if key.startswith("ends.") or "norm" in key}
         return holding(cls.load(folder, linear, mesh), others)
 
     def states(
         self, rows: Rows, routes: Sequence[Route], drop: Dropout = no_dropout
     ) -> list[States]:
-        """After each route. Routes that start alike share that work."""
+        """The token states after each route. Routes that start alike share that work."""
         placement = Placement.at(self.ends.architecture, rows.positions, rows.segments)
 
         @functools.cache
@@ -77,7 +76,8 @@ class Encoder(NamedTuple):
 
 
 def pooled(states: States, rows: Rows, pooling: Pooling) -> Float[Array, "rows slots width"]:
-    members = rows.segments[:, None] == jnp.arange(1, SLOTS + 1)[:, None]
+    """Each window's mean state, or its first."""
+    members = rows.members
     if pooling == "first":
         members &= rows.positions[:, None] == 0
     weights = members / jnp.maximum(members.sum(-1, keepdims=True), 1)
@@ -90,10 +90,8 @@ def encode(
     """Each essay's vector: the mean of its windows', weighted by their lengths."""
     flat, width = Flat.of(encoder), encoder.ends.architecture.width
     vectors = np.zeros((packed.essays.max() + 1, len(routes), width), np.float32)
-    batches = in_batches(
-        lambda rows: window_vectors(flat, rows, tuple(routes), pooling), (packed.rows,), mesh
-    )
-    for rows, found in batches:
+    run = partial(window_vectors, flat, routes=tuple(routes), pooling=pooling)
+    for rows, found in in_batches(run, (packed.rows,), mesh):
         used = np.nonzero(shares := packed.shares[rows])
         np.add.at(vectors, packed.essays[rows][used], found[used] * shares[used][:, None, None])
     return vectors.swapaxes(0, 1)
@@ -110,13 +108,11 @@ def in_batches(run: Callable, inputs: tuple, mesh: Mesh) -> Iterator[tuple[slice
         rows = np.arange(start, start + size) % count
         return run(*jax.device_put(jax.tree.map(lambda x: x[rows], inputs), split))
 
-    def fetched(found: Any, rows: int) -> Any:
-        return jax.tree.map(lambda x: np.asarray(x)[:rows], found)
-
     starts = range(0, count, size)
     batches = zip(starts, prefetch(queued, starts, ahead=2), strict=True)
     for start, found in progress_bar(batches, desc="reading essays", total=len(starts)):
-        yield slice(start, start + size), fetched(found, count - start)
+        real = operator.itemgetter(slice(count - start))
+        yield slice(start, start + size), jax.tree.map(real, jax.device_get(found))
 
 
 @partial(jax.jit, static_argnums=(2, 3))

@@ -14,15 +14,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from skipnet.essays.data.reading import Essays
+from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.encoder import Encoder, Route, in_batches
-from skipnet.essays.model.reader import Reader
+from skipnet.essays.model.lexical import LexicalFeatures, sentences_of
 from skipnet.essays.model.ridge import Examples
-from skipnet.essays.model.windows import SLOTS, Packed, Rows, pack, windows_of
-from skipnet.essays.model.wording import LexicalFeatures, sentences_of
+from skipnet.essays.model.windows import Packed, Rows, pack, windows_of
 from skipnet.transformer.flat import Flat
 
-PROBES = FILLER, OFF_TOPIC, SOURCE, STRAY = range(4)
-"""Each gives a token about -1 if it is the writer's own work, and 1 if it was added."""
+FILLER, OFF_TOPIC, SOURCE, STRAY = range(4)
+"""The probes. Each gives a token about -1 if it is the writer's own work, and 1 if it was added."""
 EARLY_LAYERS = 2
 """Early states show a token's subject and late ones its style, so the probes read both."""
 PADDED_SENTENCE = -0.25
@@ -33,7 +33,9 @@ PENALTIES = np.array([1.0, 10.0])
 some was found, more was probably missed."""
 
 
-class Findings(NamedTuple):
+class Detections(NamedTuple):
+    """What one pass of the network found, on each route."""
+
     vectors: Float[np.ndarray, "routes essays width"]
     """Without the padded sentences."""
     shares: Float[np.ndarray, "routes essays 2"]
@@ -41,61 +43,64 @@ class Findings(NamedTuple):
     padded: Bool[np.ndarray, "routes sentences"]
     """For the sentences of all the essays, in order."""
 
-    def examples(self, essays: Essays, wording: LexicalFeatures, reader: Reader) -> list[Examples]:
+    def examples(self, essays: Essays, lexical: LexicalFeatures, model: Backbone) -> list[Examples]:
         """For each route: the essays as the head must see them."""
-        sentences = [sentences_of(text) for text in wording.texts]
+        sentences = [sentences_of(text) for text in lexical.texts]
         ends, found = np.cumsum([len(own) for own in sentences])[:-1], []
         for vectors, shares, padded in zip(*self, strict=True):
             marks = np.split(padded, ends)
             # An essay that is all padding stays whole, so that it has a provisional score.
             rows = np.flatnonzero([own.any() and not own.all() for own in marks])
             texts = ["".join(np.array(sentences[row], object)[~marks[row]]) for row in rows]
-            kept = wording.replaced(rows, texts, reader.tokenizer)
+            kept = lexical.replaced(rows, texts, model.tokenizer)
             found.append(Examples(essays, kept, vectors, shares @ PENALTIES, *shares.T))
         return found
 
 
 @dataclass(frozen=True)
 class PaddingDetector:
+    """The linear probes of each route and prompt."""
+
     weights: Float[np.ndarray, "routes prompts probes features"]
     """The last prompt stands for any that was not seen."""
     biases: Float[np.ndarray, "routes prompts probes"]
     is_mark: Bool[np.ndarray, " vocabulary"]
 
-    def read(
-        self,
-        reader: Reader,
-        encoder: Encoder,
-        wording: LexicalFeatures,
-        prompts: np.ndarray,
-        routes: Sequence[int],
-    ) -> Findings:
-        """`prompts` and `routes` are numbers."""
-        sentences = [sentences_of(text) for text in wording.texts]
-        packed, numbers = packed_pieces(reader, sentences)
-        probes = jax.device_put((self.weights[routes,], self.biases[routes,], self.is_mark))
-        layers = tuple(reader.routes[route] for route in routes)
-        flat, slots = Flat.of(encoder), prompts[packed.essays].astype(np.int32)
 
-        def run(*batch: Array) -> tuple[Array, ...]:
-            return _probed(flat, probes, *batch, layers)
-
-        vectors = np.zeros((len(sentences), len(routes), reader.architecture.width), np.float32)
-        weights, shares = np.zeros((2, len(sentences), len(routes), 2))
-        votes = np.zeros((sum(map(len, sentences)), len(routes)))
-        quoting = np.array([False, *(flag for own in sentences for flag in _quoting(own))])
-        inputs = packed.rows, numbers, quoting[numbers], slots
-        for rows, (sums, kept, found, padded) in in_batches(run, inputs, reader.mesh):
-            used = np.nonzero(packed.shares[rows])
-            owners = packed.essays[rows][used]
-            np.add.at(vectors, owners, sums[used])
-            np.add.at(weights, owners, kept[used][..., None])
-            np.add.at(shares, owners, found[used] * packed.shares[rows][used][:, None, None])
-            written = np.nonzero(numbers[rows])
-            # A sentence that spans two windows is judged in each.
-            np.add.at(votes, numbers[rows][written] - 1, 2.0 * padded[written] - 1)
-        vectors /= weights[..., :1]
-        return Findings(vectors.swapaxes(0, 1), shares.swapaxes(0, 1), votes.T > 0)
+def detect(
+    detector: PaddingDetector | None,
+    backbone: Backbone,
+    encoder: Encoder,
+    lexical: LexicalFeatures,
+    prompts: np.ndarray,
+    routes: Sequence[int],
+) -> Detections:
+    """Encodes essays, and finds their padding if there is a detector. `routes` are numbers."""
+    layers = tuple(backbone.routes[route] for route in routes)
+    if detector is None:
+        vectors = backbone.vectors(encoder, lexical, layers)
+        return Detections(vectors, np.zeros((*vectors.shape[:2], 2)), np.zeros((len(routes), 0)))
+    sentences = [sentences_of(text) for text in lexical.texts]
+    packed, numbers = packed_pieces(backbone, sentences)
+    probes = jax.device_put((detector.weights[routes,], detector.biases[routes,], detector.is_mark))
+    flat, slots = Flat.of(encoder), prompts[packed.essays].astype(np.int32)
+    run = partial(_probed, layers, flat, probes)
+    vectors = np.zeros((len(sentences), len(routes), backbone.architecture.width), np.float32)
+    weights, shares = np.zeros((2, len(sentences), len(routes), 2))
+    votes = np.zeros((sum(map(len, sentences)), len(routes)))
+    quoting = np.array([False, *(flag for own in sentences for flag in _quoting(own))])
+    inputs = packed.rows, numbers, quoting[numbers], slots
+    for rows, (sums, kept, found, padded) in in_batches(run, inputs, backbone.mesh):
+        used = np.nonzero(packed.shares[rows])
+        owners = packed.essays[rows][used]
+        np.add.at(vectors, owners, sums[used])
+        np.add.at(weights, owners, kept[used][..., None])
+        np.add.at(shares, owners, found[used] * packed.shares[rows][used][:, None, None])
+        written = np.nonzero(numbers[rows])
+        # A sentence that spans two windows is judged in each.
+        np.add.at(votes, numbers[rows][written] - 1, 2.0 * padded[written] - 1)
+    vectors /= weights[..., :1]
+    return Detections(vectors.swapaxes(0, 1), shares.swapaxes(0, 1), votes.T > 0)
 
 
 def _quoting(sentences: Sequence[str]) -> np.ndarray:
@@ -106,11 +111,11 @@ def _quoting(sentences: Sequence[str]) -> np.ndarray:
 
 
 def packed_pieces(
-    reader: Reader, essays: Sequence[Sequence[str]]
+    backbone: Backbone, essays: Sequence[Sequence[str]]
 ) -> tuple[Packed, Int[np.ndarray, "rows tokens"]]:
     """Essays given in pieces, and each token's piece, counted from 1 over all of them. [CLS], [SEP]
     and empty places are in piece 0."""
-    encoded = enumerate(reader.tokenizer.encode_many([p for own in essays for p in own]), 1)
+    encoded = enumerate(backbone.tokenizer.encode_many([p for own in essays for p in own]), 1)
     tokens, pieces = [], []
     for own in essays:
         numbers, framed = zip(*(next(encoded) for _ in own), strict=True)
@@ -118,38 +123,37 @@ def packed_pieces(
         tokens.append(np.concatenate([framed[0][:1], *bodies, framed[0][-1:]]))
         pieces.append(np.pad(np.repeat(numbers, [len(body) for body in bodies]), 1))
     packed, numbered = (
-        pack([windows_of(own, reader.window) for own in values], reader.window)
+        pack([windows_of(own, backbone.window) for own in values], backbone.window)
         for values in (tokens, pieces)
     )
     return packed, numbered.rows.tokens
 
 
+@partial(jax.jit, static_argnames="routes")
 def probed_states(
-    encoder: Encoder, rows: Rows, routes: Sequence[Route]
+    flat: Flat[Encoder], rows: Rows, routes: tuple[Route, ...]
 ) -> Float[Array, "rows tokens routes 2 width"]:
     """The early states and the last."""
-    states = encoder.states(rows, [part for r in routes for part in (r[:EARLY_LAYERS], r)])
+    states = flat.tree.states(rows, [part for r in routes for part in (r[:EARLY_LAYERS], r)])
     return jnp.stack(states, axis=2).reshape(*rows.tokens.shape, len(routes), 2, -1)
 
 
-@partial(jax.jit, static_argnums=6)
+@partial(jax.jit, static_argnums=0)
 def _probed(
+    routes: tuple[Route, ...],
     flat: Flat[Encoder],
     probes: tuple[Array, Array, Array],
     rows: Rows,
     sentences: Int[Array, "rows tokens"],
     quoting: Bool[Array, "rows tokens"],
     prompts: Int[Array, "rows slots"],
-    routes: tuple[Route, ...],
 ) -> tuple[Array, ...]:
     """For each slot the sum of its kept states, their count, and its shares of padding and stray
     marks; and for each token whether its sentence is padding."""
-    (weights, biases, is_mark), states = probes, probed_states(flat.tree, rows, routes)
+    (weights, biases, is_mark), states = probes, probed_states(flat, rows, routes)
     einsum = partial(jnp.einsum, precision="highest")
-    members = (rows.segments[:, None] == jnp.arange(1, SLOTS + 1)[:, None]).astype(states.dtype)
-    by_slot = einsum(
-        "btrf,rbspf->btrsp", states.reshape(*states.shape[:3], -1), weights[:, prompts]
-    )
+    members, features = rows.members.astype(states.dtype), states.reshape(*states.shape[:3], -1)
+    by_slot = einsum("btrf,rbspf->btrsp", features, weights[:, prompts])
     by_slot += biases[:, prompts].swapaxes(0, 1)[:, None]
     logits = einsum("btrsp,bst->btrp", by_slot, members)
     # The source is evidence when it is quoted, and padding when it is passed off as one's own.

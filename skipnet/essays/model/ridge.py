@@ -13,24 +13,26 @@ from scipy.sparse.linalg import lsqr
 from skipnet.essays.agreement import pearson
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import RARE_BELOW, Scale, rows_to_learn_from, rubric_rows
+from skipnet.essays.model.lexical import LexicalFeatures
 from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed
-from skipnet.essays.model.wording import LexicalFeatures
 
 # Penalties are relative to a vector, or a bag of tokens, of length 1.
 SURFACE_GAIN = 0.5
-SHARED_PENALTY, BAG_PENALTY, IMITATION_PENALTY = 12, 3, 0.1
+SHARED_PENALTY, BAG_PENALTY, DISTILLING_PENALTY = 12, 3, 0.1
 OWN_PENALTIES = (1.5, 4, 12, 40)
 BAG_SHARES = (0.2, 0.35, 0.5, 0.65)
 PRIOR_ESSAYS = 10
-"""The weight of what is assumed, beside what a validation part or a new cohort shows."""
+"""The weight of what is assumed, beside what a validation part or a new prompt shows."""
 RUBRIC_ESSAYS = 50
 """The weight of a rubric's head, beside a prompt's own."""
-ENOUGH_TO_IMITATE = 200
+ENOUGH_TO_DISTIL = 200
 
 
 class Examples(NamedTuple):
+    """Essays as a head sees them."""
+
     essays: Essays
-    wording: LexicalFeatures
+    lexical: LexicalFeatures
     vectors: Float[np.ndarray, "essays width"]
     penalties: Float[np.ndarray, " essays"]
     """For padding and stray marks, in standard deviations of the score."""
@@ -38,25 +40,18 @@ class Examples(NamedTuple):
     stray: Float[np.ndarray, " essays"]
     """The shares of the tokens that are padding, and stray marks."""
 
-    @classmethod
-    def as_written(
-        cls, essays: Essays, wording: LexicalFeatures, vectors: np.ndarray
-    ) -> "Examples":
-        return cls(essays, wording, vectors, *np.zeros((3, len(essays))))
-
     def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(
-            self.essays.take(rows), self.wording.take(rows), *(x[rows] for x in self[2:])
-        )
+        essays, lexical, *arrays = self
+        return Examples(essays.take(rows), lexical.take(rows), *(x[rows] for x in arrays))
 
     @property
-    def writers(self) -> Float[np.ndarray, " vocabulary"]:
+    def essay_counts(self) -> Float[np.ndarray, " vocabulary"]:
         """How many different essays use each token, or 0 if only a few do."""
-        return suppressed(self.wording.pieces[self.essays.distinct()].sum(0))
+        return suppressed(self.lexical.occurs[self.essays.distinct()].sum(0))
 
     @property
     def features(self) -> Float[np.ndarray, "essays features"]:
-        return np.hstack([self.wording.surface, self.vectors])
+        return np.hstack([self.lexical.surface, self.vectors])
 
 
 @dataclass(frozen=True)
@@ -74,25 +69,28 @@ class RidgeHead:
     spreads: Float[np.ndarray, " scales"] | None = None
     """What a penalty of 1 costs. A scorer of format 1 has no penalties."""
 
-    def estimate(self, examples: Examples, index: int, scale: Scale) -> np.ndarray:
-        by_tokens = _bags(examples.wording, self.rarity) @ self.token_weights[index]
+    def estimate(self, examples: Examples, index: int | None, scale: Scale) -> np.ndarray:
+        """Unrounded scores on the run's scale number `index`, or with None on an unseen one."""
+        if index is None:
+            return self._estimate_unseen(examples, scale)
+        by_tokens = _bags(examples.lexical, self.rarity) @ self.token_weights[index]
         lost = 0 if self.spreads is None else self.spreads[index] * examples.penalties
         return examples.features @ self.weights[index] + by_tokens + self.biases[index] - lost
 
-    def estimate_unseen(self, examples: Examples, scale: Scale) -> np.ndarray:
+    def _estimate_unseen(self, examples: Examples, scale: Scale) -> np.ndarray:
         """Ranks the essays, and assumes that together they fill their range as others did."""
-        merit = examples.features @ self.shared[scale.column] - examples.penalties
+        outputs = examples.features @ self.shared[scale.column] - examples.penalties
         mean, spread, share_mean, share_spread = self.typical[scale.column]
-        mean, spread = _moments(merit, mean, spread)
-        return scale.score_at(share_mean + share_spread * (merit - mean) / spread)
+        mean, spread = _moments(outputs, mean, spread)
+        return scale.score_at(share_mean + share_spread * (outputs - mean) / spread)
 
 
 def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) -> RidgeHead:
     """Prompts on one rubric are also fitted as one. A prompt's head moves from that fit to its own
     as its essays grow in number, and a rare prompt has only the rubric's."""
-    rarity = 1 + np.log((1 + len(train.essays)) / (1 + train.writers))
+    rarity = 1 + np.log((1 + len(train.essays)) / (1 + train.essay_counts))
     pooled, pooled_checks = (rubric_rows(part.essays, scales) for part in (train, validation))
-    cohorts: dict[Scale | int | None, _Cohort] = {}
+    subsets: dict[Scale | int | None, _Subset] = {}
     rare: dict[int | None, list[Scale]] = {}
     own_shares = []
     for scale in scales:
@@ -100,43 +98,41 @@ def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) ->
         alone = len(rows) == len(whole)
         if alone or len(rows) >= RARE_BELOW:
             check = validation.take(scale.scored(validation.essays))
-            cohorts[scale] = _Cohort(scale, train.take(rows), check)
+            subsets[scale] = _Subset(scale, train.take(rows), check)
         else:
             rare.setdefault(scale.rubric, []).append(scale)
-        if not alone and scale.rubric not in cohorts:
+        if not alone and scale.rubric not in subsets:
             check = validation.take(pooled_checks[scale.rubric])
-            cohorts[scale.rubric] = _Cohort(scale, train.take(whole), check)
+            subsets[scale.rubric] = _Subset(scale, train.take(whole), check)
         own_shares.append(
-            1 if alone else (scale in cohorts) * len(rows) / (len(rows) + RUBRIC_ESSAYS)
+            1 if alone else (scale in subsets) * len(rows) / (len(rows) + RUBRIC_ESSAYS)
         )
 
     # Each essay counts once in what all the prompts share.
-    parts = [(key, cohort.train) for key, cohort in cohorts.items() if isinstance(key, Scale)]
+    parts = [(key, subset.train) for key, subset in subsets.items() if isinstance(key, Scale)]
     for rubric, members in rare.items():
         if len(rows := rubric_rows(train.essays, members)[rubric]) > 1:
             parts.append((members[0], train.take(rows)))
     gains = _gains([part for _, part in parts])
-    shared, typical = zip(
-        *(
-            _fit_shared([(scale, part) for scale, part in parts if scale.column == column], gains)
-            for column in range(1 + max(scale.column for scale in scales))
-        ),
-        strict=True,
-    )
+    by_column = [
+        _fit_shared([(scale, part) for scale, part in parts if scale.column == column], gains)
+        for column in range(1 + max(scale.column for scale in scales))
+    ]
+    shared, typical = map(np.array, zip(*by_column, strict=True))
     fits = {
         key: _Fit.of(part, scale, gains, shared[scale.column], rarity)
-        for key, (scale, part, _) in cohorts.items()
+        for key, (scale, part, _) in subsets.items()
     }
 
-    def merit(choice: tuple[int, float]) -> float:
+    def correlation(choice: tuple[int, float]) -> float:
         return sum(
             (pearson(fits[key].estimate(check, *choice), check.essays.scores[:, scale.column]) or 0)
             * len(check.essays)
-            for key, (scale, _, check) in cohorts.items()
+            for key, (scale, _, check) in subsets.items()
         )
 
-    choice = max(itertools.product(range(len(OWN_PENALTIES)), BAG_SHARES), key=merit)
-    heads = {key: fits[key].stretched(*cohort[1:], *choice) for key, cohort in cohorts.items()}
+    choice = max(itertools.product(range(len(OWN_PENALTIES)), BAG_SHARES), key=correlation)
+    heads = {key: fits[key].calibrated(*subset[1:], *choice) for key, subset in subsets.items()}
 
     def head_of(scale: Scale, share: float) -> list[np.ndarray]:
         own, rubric = heads.get(scale), heads.get(scale.rubric)
@@ -145,18 +141,11 @@ def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) ->
 
     rows = map(head_of, scales, own_shares)
     weights, by_token, biases, spreads = map(np.array, zip(*rows, strict=True))
-    return RidgeHead(
-        weights,
-        by_token.astype(np.float32),
-        biases,
-        rarity,
-        np.array(shared),
-        np.array(typical),
-        spreads,
-    )
+    by_token = by_token.astype(np.float32)
+    return RidgeHead(weights, by_token, biases, rarity, shared, typical, spreads)
 
 
-class _Cohort(NamedTuple):
+class _Subset(NamedTuple):
     """Essays that one regression is fitted to: a prompt's, or a rubric's."""
 
     scale: Scale
@@ -164,28 +153,26 @@ class _Cohort(NamedTuple):
     validation: Examples
 
 
-def imitation(
-    head: RidgeHead, full: Examples, fast: Examples, scales: Sequence[Scale]
-) -> RidgeHead:
+def distil(head: RidgeHead, full: Examples, fast: Examples, scales: Sequence[Scale]) -> RidgeHead:
     """The head for other vectors of the same essays. `head`'s estimates have none of the raters'
     noise, so they teach it better than the scores would."""
-    lessons: dict[tuple[int, ...], list[int]] = {}
-    for index, rows in enumerate(rows_to_learn_from(full.essays, scales, ENOUGH_TO_IMITATE)):
-        lessons.setdefault(tuple(rows), []).append(index)
-    gains = _gains([fast.take(np.array(rows)) for rows in lessons])
+    by_rows: dict[tuple[int, ...], list[int]] = {}
+    for index, rows in enumerate(rows_to_learn_from(full.essays, scales, ENOUGH_TO_DISTIL)):
+        by_rows.setdefault(tuple(rows), []).append(index)
+    gains = _gains([fast.take(np.array(rows)) for rows in by_rows])
     theirs, ours = full.features, fast.features
 
-    def imitated(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def student(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """For each row of `weights`: new ones, and then the constant that they need."""
         targets, design = theirs[rows] @ weights.T, _centred(ours[rows]) * gains
-        normal = design.T @ design + IMITATION_PENALTY * np.eye(len(gains))
+        normal = design.T @ design + DISTILLING_PENALTY * np.eye(len(gains))
         found = gains * np.linalg.solve(normal, design.T @ _centred(targets)).T
         return np.column_stack([found, np.mean(targets - ours[rows] @ found.T, axis=0)])
 
     own = np.zeros((len(scales), len(gains) + 1))
-    for members, indices in lessons.items():
-        own[indices] = imitated(head.weights[indices], np.array(members))
-    shared = imitated(head.shared, np.arange(len(ours)))
+    for members, indices in by_rows.items():
+        own[indices] = student(head.weights[indices], np.array(members))
+    shared = student(head.shared, np.arange(len(ours)))
     return replace(
         head,
         weights=own[:, :-1],
@@ -195,18 +182,17 @@ def imitation(
     )
 
 
-def beyond_surface(
-    essays: Essays, wording: LexicalFeatures, scales: Sequence[Scale]
+def residual_targets(
+    essays: Essays, lexical: LexicalFeatures, scales: Sequence[Scale]
 ) -> Float[np.ndarray, "essays columns"]:
     """Standardised scores, less what length and the like explain: what the network must learn."""
     left = np.full_like(essays.scores, np.nan)
     for scale, rows in zip(scales, rows_to_learn_from(essays, scales), strict=True):
-        surface = SURFACE_GAIN * _standard(wording.surface[rows])
+        surface = SURFACE_GAIN * _standard(lexical.surface[rows])
         scores = _standard(essays.scores[rows, scale.column])
         own = essays.prompts[rows] == scale.prompt
-        left[rows[own], scale.column] = (scores - surface @ _ridge(surface, scores, BAG_PENALTY))[
-            own
-        ]
+        explained = surface @ _ridge(surface, scores, BAG_PENALTY)
+        left[rows[own], scale.column] = (scores - explained)[own]
     return left
 
 
@@ -228,11 +214,11 @@ class _Fit(NamedTuple):
         centred, scores = _centred(part.features), _standard(part.essays.scores[:, scale.column])
         left = (scores - centred @ shared) * (len(scores) >= FEWEST_WRITERS)
         by_vector = [shared + gains * _ridge(centred * gains, left, p) for p in OWN_PENALTIES]
-        measures = part.wording.surface.shape[1]
+        measures = part.lexical.surface.shape[1]
         surface, constant = (centred * gains)[:, :measures], np.ones((len(scores), 1))
         # A weight on a token that few essays use would give those essays' words away.
-        usable = sparse.diags_array(1.0 * (part.writers > 0))
-        bags = _bags(part.wording, rarity) @ usable
+        usable = sparse.diags_array(1.0 * (part.essay_counts > 0))
+        bags = _bags(part.lexical, rarity) @ usable
         design = sparse.hstack([surface, constant, bags], format="csr")
         found = _ridge(design, scores, BAG_PENALTY)
         beside = gains * np.pad(found[:measures], (0, len(gains) - measures))
@@ -244,19 +230,17 @@ class _Fit(NamedTuple):
 
     def estimate(self, examples: Examples, penalty: int, share: float) -> np.ndarray:
         weights, by_token = self.blended(penalty, share)
-        by_tokens = _bags(examples.wording, self.rarity) @ by_token
+        by_tokens = _bags(examples.lexical, self.rarity) @ by_token
         return examples.features @ weights + by_tokens - examples.penalties
 
-    def stretched(
+    def calibrated(
         self, part: Examples, check: Examples, penalty: int, share: float
     ) -> tuple[np.ndarray, np.ndarray, float, float]:
         """Regression shrinks towards the mean, and QWK is highest with people's own spread."""
-
-        def moments(trained: np.ndarray, checked: np.ndarray) -> tuple[float, float]:
-            return _moments(checked, trained.mean(), trained.std())
-
-        mean, spread = moments(*(self.estimate(x, penalty, share) for x in (part, check)))
-        human = moments(*(x.essays.scores[:, self.scale.column] for x in (part, check)))
+        trained, checked = (self.estimate(x, penalty, share) for x in (part, check))
+        mean, spread = _moments(checked, trained.mean(), trained.std())
+        trained, checked = (x.essays.scores[:, self.scale.column] for x in (part, check))
+        human = _moments(checked, trained.mean(), trained.std())
         stretch = human[1] / spread
         weights, by_token = self.blended(penalty, share)
         return stretch * weights, stretch * by_token, human[0] - stretch * mean, stretch
@@ -268,30 +252,28 @@ def _fit_shared(
     design = np.vstack([_centred(part.features) * gains for _, part in parts])
     scores = [part.essays.scores[:, scale.column] for scale, part in parts]
     shared = gains * _ridge(design, np.concatenate(list(map(_standard, scores))), SHARED_PENALTY)
-    merit = np.concatenate([part.features @ shared for _, part in parts])
+    outputs = np.concatenate([part.features @ shared for _, part in parts])
     shares = [scale.share(given) for (scale, _), given in zip(parts, scores, strict=True)]
     typical = np.mean([(share.mean(), share.std()) for share in shares], axis=0)
-    return shared, [merit.mean(), merit.std(), *typical]
+    return shared, [outputs.mean(), outputs.std(), *typical]
 
 
 def _gains(parts: list[Examples]) -> np.ndarray:
     """What puts each feature on the penalties' scale, by its spread within a prompt."""
     sizes = [len(part.vectors) for part in parts]
     variance = np.average([part.features.var(0) for part in parts], axis=0, weights=sizes)
-    measures, width = parts[0].wording.surface.shape[1], parts[0].vectors.shape[1]
+    measures, width = parts[0].lexical.surface.shape[1], parts[0].vectors.shape[1]
     return np.repeat([SURFACE_GAIN, width**-0.5], [measures, width]) / np.sqrt(variance + 1e-8)
 
 
-def _bags(wording: LexicalFeatures, rarity: np.ndarray) -> sparse.csr_array:
+def _bags(lexical: LexicalFeatures, rarity: np.ndarray) -> sparse.csr_array:
     """TF-IDF over which tokens occur."""
-    lengths = np.sqrt(wording.pieces @ rarity**2) + 1e-9
-    return sparse.diags_array(1 / lengths) @ wording.pieces @ sparse.diags_array(rarity)
+    lengths = np.sqrt(lexical.occurs @ rarity**2) + 1e-9
+    return sparse.diags_array(1 / lengths) @ lexical.occurs @ sparse.diags_array(rarity)
 
 
-def _ridge(
-    design: np.ndarray | sparse.csr_array, targets: np.ndarray, penalty: float
-) -> np.ndarray:
-    return lsqr(design, targets, damp=np.sqrt(penalty), iter_lim=500)[0]
+def _ridge(design: np.ndarray | sparse.csr_array, y: np.ndarray, penalty: float) -> np.ndarray:
+    return lsqr(design, y, damp=np.sqrt(penalty), iter_lim=500)[0]
 
 
 def _moments(values: np.ndarray, mean: float, spread: float) -> tuple[float, float]:

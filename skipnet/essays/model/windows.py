@@ -1,13 +1,11 @@
 """Essays cut into windows, and windows packed into rows of one length."""
 
-import bisect
-from collections import defaultdict
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 SLOTS = 8
 """The most windows in a row."""
@@ -19,6 +17,10 @@ class Rows(NamedTuple):
     segments: Int[Array, "rows tokens"]
     """A token's slot, counted from 1; -1 for padding."""
 
+    @property
+    def members(self) -> Bool[Array, "rows slots tokens"]:
+        return self.segments[:, None] == np.arange(1, SLOTS + 1)[:, None]
+
 
 class Packed(NamedTuple):
     rows: Rows
@@ -26,23 +28,16 @@ class Packed(NamedTuple):
     shares: Float[Array, "rows slots"]
     """How much of its essay a window is; 0 for an empty slot."""
 
-    @property
-    def size(self) -> int:
-        return len(self.essays)
-
-    def take(self, indices: np.ndarray) -> "Packed":
-        return jax.tree.map(lambda x: x[indices], self)
-
 
 def windows_of(framed: np.ndarray, window: int) -> list[np.ndarray]:
-    """Each window gets the essay's first and last tokens, which are [CLS] and [SEP]."""
+    """Cuts an essay into windows. Each gets its first and last tokens: [CLS] and [SEP]."""
     body, room = framed[1:-1], window - 2
     starts = range(0, max(1, len(body)), room)
     return [np.concatenate([framed[:1], body[at : at + room], framed[-1:]]) for at in starts]
 
 
 def pack(essays: Sequence[Sequence[np.ndarray]], window: int) -> Packed:
-    """The longest window goes first, each into the row that it fills best."""
+    """Packs each essay's windows, the longest first, each into the row that it fills best."""
     pieces = [
         (essay, piece, len(piece) / total)
         for essay, windows in enumerate(essays)
@@ -64,23 +59,12 @@ def pack(essays: Sequence[Sequence[np.ndarray]], window: int) -> Packed:
 
 def _best_fit(lengths: list[int], window: int) -> list[tuple[int, int, int]]:
     """The row, slot and first position of each."""
-    rows_with_room: dict[int, list[int]] = defaultdict(list)
-    rooms: list[int] = []
-    slots_taken: list[int] = []
-    places = []
+    by_room: list[list[tuple[int, int]]] = [[] for _ in range(window)]
+    new_rows, places = itertools.count(), []
     for length in lengths:
-        if (index := bisect.bisect_left(rooms, length)) < len(rooms):
-            room = rooms[index]
-            row = rows_with_room[room].pop()
-            if not rows_with_room[room]:
-                del rooms[index]
-        else:
-            room, row = window, len(slots_taken)
-            slots_taken.append(0)
-        places.append((row, slots_taken[row], window - room))
-        slots_taken[row] += 1
-        if slots_taken[row] < SLOTS:
-            if not rows_with_room[room - length]:
-                bisect.insort(rooms, room - length)
-            rows_with_room[room - length].append(row)
+        room = next((room for room in range(length, window) if by_room[room]), window)
+        row, slot = by_room[room].pop() if room < window else (next(new_rows), 0)
+        places.append((row, slot, window - room))
+        if slot + 1 < SLOTS:
+            by_room[room - length].append((row, slot + 1))
     return places

@@ -4,21 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runkit.storage.rundir import Record
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale, rows_to_learn_from
+from skipnet.essays.results import Baseline
 
 
-def fit_baselines(essays: Essays, words: np.ndarray, scales: Sequence[Scale]) -> list[Record]:
+def fit_baselines(essays: Essays, words: np.ndarray, scales: Sequence[Scale]) -> list[Baseline]:
     """The mean score, and the word counts that give each score as often as people did."""
     baselines = []
     for scale, rows in zip(scales, rows_to_learn_from(essays, scales), strict=True):
         scores = essays.scores[rows, scale.column]
         levels, counts = np.unique(scores, return_counts=True)
         cuts = np.quantile(words[rows], np.cumsum(counts)[:-1] / len(rows))
-        baselines.append({"mean": scores.mean(), "levels": levels.tolist(), "words": cuts.tolist()})
+        baselines.append(Baseline(mean=scores.mean(), levels=levels.tolist(), words=cuts.tolist()))
     return baselines
-
-
-def by_length(baseline: Record, words: np.ndarray) -> np.ndarray:
-    return np.array(baseline["levels"])[np.searchsorted(baseline["words"], words)]

@@ -7,14 +7,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from runkit.storage.rundir import Record
+from skipnet.essays.results import ColumnReport, PromptReport, Report
 from skipnet.pages import write_page
 
 ACROSS, MOST_PLOTS, MOST_LABELLED_LEVELS = 4, 24, 8
 
 
-def write_report(report: Record, page: Path) -> Record:
-    columns = {report["column"]: report, **report["traits"]}
+def write_report(report: Report, page: Path) -> Report:
+    """Writes the page and its JSON, and returns the report with `page` added."""
+    columns: dict[str, ColumnReport] = {report["column"]: report, **report["traits"]}
     plots = [
         (f"{name[:14]}, {prompt[:14]}" if report["traits"] else f"prompt {prompt[:20]}", figures)
         for name, column in columns.items()
@@ -27,7 +28,7 @@ def write_report(report: Record, page: Path) -> Record:
     return write_page(page, "essays/report/page.html", report, figure)
 
 
-def _draw_confusion(axes: Axes, figures: Record) -> None:
+def _draw_confusion(axes: Axes, figures: PromptReport) -> None:
     human, model, counts = np.transpose(figures["confusion"])
     scale = figures["scale"]
     low, high = min(scale["low"], human.min()), max(scale["high"], human.max())

@@ -8,9 +8,9 @@ from importlib import resources
 
 import numpy as np
 
+from skipnet.essays.model.lexical import sentences_of, words_of
 from skipnet.essays.model.padding import FILLER, OFF_TOPIC, SOURCE, STRAY
 from skipnet.essays.model.privacy import FEWEST_WRITERS
-from skipnet.essays.model.wording import sentences_of, words_of
 
 OWN = -1
 type Copy = list[tuple[str, int]]
@@ -48,10 +48,8 @@ def altered_copies(
     vocabulary: Sequence[str],
     rng: np.random.Generator,
 ) -> Iterator[Copy]:
-    """`texts` answer one prompt, and `passages` are from its source text."""
-    used = Counter(
-        word for text in texts for word in dict.fromkeys(words_of(text)) if len(word) > 4
-    )
+    """Altered excerpts of `texts`, which answer one prompt. `passages` are from its source."""
+    used = Counter(w for text in texts for w in dict.fromkeys(words_of(text)) if len(w) > 4)
     topic = [word for word, _ in used.most_common(30)] or ["this"]
     words = [token for token in vocabulary if token.isalpha() and token.isascii()]
 
@@ -101,9 +99,8 @@ def _padded(
     wanted = max(1, rng.uniform(0.15, 0.6) * len(" ".join(sentences).split()))
     place, scattered = rng.choice([0, len(copy), rng.integers(len(copy) + 1)]), rng.random() < 0.3
     while wanted > 0:
-        copy.insert(
-            rng.integers(len(copy) + 1) if scattered else place, (added := padding(), probe)
-        )
+        at = rng.integers(len(copy) + 1) if scattered else place
+        copy.insert(at, (added := padding(), probe))
         wanted -= len(added.split())
     return copy
 

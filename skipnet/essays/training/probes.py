@@ -3,24 +3,21 @@
 from collections.abc import Sequence
 from functools import partial
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from skipnet.essays.data.scales import GENERAL_FROM, RARE_BELOW
+from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.copying import CopiedText
-from skipnet.essays.model.encoder import Encoder, Route, in_batches
+from skipnet.essays.model.encoder import Encoder, in_batches
 from skipnet.essays.model.padding import (
     OFF_TOPIC,
-    PROBES,
     SOURCE,
     STRAY,
     PaddingDetector,
     packed_pieces,
     probed_states,
 )
-from skipnet.essays.model.reader import Reader
-from skipnet.essays.model.windows import Rows
 from skipnet.essays.training.augmentation import OWN, altered_copies
 from skipnet.transformer.flat import Flat
 
@@ -36,11 +33,12 @@ UNFAMILIAR_MARGIN = 0.5
 
 
 def copies_for(prompts: int, share: float = 1) -> int:
+    """How many altered copies each prompt gets."""
     return max(FEWEST_COPIES, round(share * min(MOST_COPIES, COPIES_IN_ALL / prompts)))
 
 
 def fit_detector(
-    reader: Reader,
+    backbone: Backbone,
     encoder: Encoder,
     texts: np.ndarray,
     members: Sequence[np.ndarray],
@@ -48,7 +46,7 @@ def fit_detector(
     share: float,
 ) -> PaddingDetector:
     """`members` holds each prompt's rows. Rare prompts share their probes with unseen ones."""
-    rng, vocabulary = np.random.default_rng(reader.settings.seed), reader.tokenizer.vocabulary
+    rng, vocabulary = np.random.default_rng(backbone.settings.seed), backbone.tokenizer.vocabulary
     own = {prompt: rows for prompt, rows in enumerate(members) if len(rows) >= RARE_BELOW}
     rare = [rows for rows in members if 0 < len(rows) < RARE_BELOW]
     groups = own | ({len(members): np.concatenate(rare)} if rare else {})
@@ -56,18 +54,17 @@ def fit_detector(
     for prompt, rows in groups.items():
         passages = copied.passages(texts[rows], prompt) if prompt in own else []
         count = min(copies_for(len(groups), share), 4 * len(rows))
-        copies += [
-            (prompt, c) for c in altered_copies(texts[rows], passages, count, vocabulary, rng)
-        ]
+        altered = altered_copies(texts[rows], passages, count, vocabulary, rng)
+        copies += [(prompt, copy) for copy in altered]
     is_mark = np.array([not any(map(str.isalnum, token)) for token in vocabulary])
-    packed, pieces = packed_pieces(reader, [[text for text, _ in copy] for _, copy in copies])
+    packed, pieces = packed_pieces(backbone, [[text for text, _ in copy] for _, copy in copies])
     # Piece 0 belongs to no copy.
     prompts, kinds = np.array([(0, OWN), *((p, kind) for p, c in copies for _, kind in c)]).T
 
-    shape = len(reader.routes), 2, reader.architecture.width
-    words, marks = (_Classes(len(members) + 1, added, shape) for added in (len(PROBES) - 1, 1))
-    run = partial(_states, Flat.of(encoder), tuple(reader.routes))
-    for rows, states in in_batches(run, (packed.rows,), reader.mesh):
+    shape = len(backbone.routes), 2, backbone.architecture.width
+    words, marks = (_Classes(len(members) + 1, added, shape) for added in (STRAY, 1))
+    run = partial(probed_states, Flat.of(encoder), routes=tuple(backbone.routes))
+    for rows, states in in_batches(run, (packed.rows,), backbone.mesh):
         prompt, kind, written = prompts[pieces[rows]], kinds[pieces[rows]], pieces[rows] > 0
         chosen = written & (kind != STRAY)
         words.add(states[chosen], prompt[chosen], kind[chosen] - OWN)
@@ -87,11 +84,6 @@ def fit_detector(
         # After so few subjects, any other one is off the topic.
         weights[:, ~familiar, OFF_TOPIC], biases[:, ~familiar, OFF_TOPIC] = 0, -1
     return PaddingDetector(weights, biases, is_mark)
-
-
-@partial(jax.jit, static_argnums=1)
-def _states(flat: Flat[Encoder], routes: tuple[Route, ...], rows: Rows) -> Array:
-    return probed_states(flat.tree, rows, routes)
 
 
 class _Classes:
@@ -116,14 +108,10 @@ class _Classes:
             x = np.ascontiguousarray(states[:, *place])
             self.products[place] += x.T @ x
 
-    def discriminants(
-        self, familiar: np.ndarray
-    ) -> tuple[
-        Float[np.ndarray, "routes prompts added features"],
-        Float[np.ndarray, "routes prompts added"],
-    ]:
+    def discriminants(self, familiar: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each added class against class 0: the mean of one discriminant for each layer, scaled
-        to put the two at 1 and -1. It is -1 throughout if the two cannot be told apart."""
+        to put the two at 1 and -1. It is -1 throughout if the two cannot be told apart.
+        The weights and biases are shaped as `PaddingDetector`'s."""
         counts = self.counts[..., None, None, None]
         overall = self.sums.sum(0) / counts.sum(0).clip(1)
         means = (self.sums + PRIOR_TOKENS * overall) / (counts + PRIOR_TOKENS)

@@ -1,6 +1,7 @@
 """Trains the dense head through the shared loop, with the network or on its frozen vectors."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,11 +14,11 @@ from runkit import backend
 from runkit.distributed import hosts
 from runkit.loop import Task, fit
 from runkit.settings import LoopSettings
-from runkit.storage.rundir import Record, RunDirectory
+from runkit.storage.rundir import RunDirectory
 from runkit.training.epochs import shuffled
-from skipnet.essays.model.dense import DenseHead, fresh_head, trained_head
+from skipnet.essays.model.backbone import Backbone
+from skipnet.essays.model.dense import DenseHead
 from skipnet.essays.model.encoder import Encoder, pooled
-from skipnet.essays.model.reader import Reader
 from skipnet.essays.model.windows import Packed, Rows
 from skipnet.transformer.layers.dropout import Dropout, dropout, no_dropout
 from skipnet.transformer.tuning import Tuned, arrays_named, holding, trainable_linear
@@ -36,11 +37,10 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, inputs: Packed | np.ndarray, targets: np.ndarray) -> "Batch":
         """Each window learns its essay's target, so that no batch has to hold an essay whole."""
-        shares: Any = 1
         if isinstance(inputs, Packed):
             held, targets, shares = inputs.rows, targets[inputs.essays], inputs.shares[..., None]
         else:
-            held, targets = inputs[:, None], targets[:, None]  # type: ignore[assignment]
+            held, targets, shares = inputs[:, None], targets[:, None], 1  # type: ignore[assignment]
         weights = ~np.isnan(targets) * shares
         weights = weights * len(weights) / max(weights.sum(), 1e-9)
         return cls(held, np.nan_to_num(targets).astype(np.float32), weights.astype(np.float32))  # type: ignore[arg-type]
@@ -54,19 +54,20 @@ class Network(NamedTuple):
     head: DenseHead
 
 
-def trainable(reader: Reader, columns: int) -> tuple[Network, Tuned]:
-    settings, head = reader.settings, fresh_head(reader, columns)
+def trainable(backbone: Backbone, columns: int) -> tuple[Network, Tuned]:
+    """The network, and those of its weights that are trained."""
+    settings, head = backbone.settings, DenseHead.of(backbone, columns, {})
     params = arrays_named(".*", {"head": head})
     if settings.tuning == "frozen":
         return Network(None, head), params
     choices: dict[str, Any] = {"precision": None, "rank": settings.rank, "seed": settings.seed}
     make_linear = partial(trainable_linear, tuning=settings.tuning, **choices)
-    encoder = Encoder.load(reader.folder, make_linear, reader.mesh)
+    encoder = Encoder.load(backbone.folder, make_linear, backbone.mesh)
     return Network(encoder, head), params | arrays_named(_TRAINED[settings.tuning], encoder)
 
 
 def squared_error(
-    reader: Reader,
+    backbone: Backbone,
     tuned: Tuned,
     network: Network,
     batch: tuple[Batch, Int[Array, " items"] | None],
@@ -76,27 +77,28 @@ def squared_error(
     (inputs, targets, weights), seeds = batch
     if isinstance(inputs, Rows):
         drop: Dropout = no_dropout
-        if seeds is not None and (rate := reader.settings.dropout):
+        if seeds is not None and (rate := backbone.settings.dropout):
             drop = dropout(rate, jax.random.key(seeds[0]))
-        states = holding(network.encoder, tuned).states(inputs, reader.routes, drop)  # type: ignore[union-attr]
-        inputs = jnp.stack([pooled(x, inputs, reader.pooling) for x in states])
-    errors = jnp.square(trained_head(network.head, tuned)(inputs) - targets)
+        states = holding(network.encoder, tuned).states(inputs, backbone.routes, drop)  # type: ignore[union-attr]
+        inputs = jnp.stack([pooled(x, inputs, backbone.pooling) for x in states])
+    errors = jnp.square(holding({"head": network.head}, tuned)["head"](inputs) - targets)
     return (weights * errors).sum((-2, -1)).mean()
 
 
 def tune(
-    reader: Reader,
+    backbone: Backbone,
     train: Batch,
     validation: Batch,
     essays: int,
     minutes: float | None,
     run: RunDirectory,
-) -> Record:
-    settings, mesh, items = reader.settings, reader.mesh, len(train.targets)
-    network, params = trainable(reader, train.targets.shape[-1])
+) -> Mapping[str, Any]:
+    """Trains in `run`, from its last checkpoint. `essays` is how many essays `train` holds."""
+    settings, mesh, items = backbone.settings, backbone.mesh, len(train.targets)
+    network, params = trainable(backbone, train.targets.shape[-1])
     devices = mesh.size * hosts.count()
     per_device = max(1, round(settings.batch_size * items / essays / devices))
-    most = backend.current().encoder_training_tokens // reader.window
+    most = backend.current().encoder_training_tokens // backbone.window
     at_once = per_device if network.encoder is None else min(per_device, max(1, most))
     shape = round(per_device / at_once), at_once * devices
     share = hosts.share(shape[1])
@@ -108,13 +110,12 @@ def tune(
         seeds = np.random.default_rng([settings.seed, step]).integers(2**31, size=shape)
         return train.take(np.reshape(chosen, places.shape)), seeds[:, share].astype(np.int32)
 
-    loss = partial(squared_error, reader)
+    loss = partial(squared_error, backbone)
     measure = jax.jit(loss)
-    sample = np.unique(
-        np.linspace(0, len(validation.targets) - 1, VALIDATION_ITEMS * devices, dtype=int)
-    )
+    last = len(validation.targets) - 1
+    sample = np.unique(np.linspace(0, last, VALIDATION_ITEMS * devices, dtype=int))
 
-    def validate(tuned: Tuned) -> Record:
+    def validate(tuned: Tuned) -> dict[str, float]:
         parts = np.resize(sample, (max(1, len(sample) // shape[1]), shape[1]))
         losses = [measure(tuned, network, (validation.take(part), None)) for part in parts]
         return {"loss": float(np.mean(losses))}

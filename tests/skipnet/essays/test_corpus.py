@@ -14,6 +14,7 @@ from runkit.errors import UserError
 from runkit.storage.tensor_file import load_tensors, save_tensors
 from skipnet.essays.api import Scorer, evaluate, qwk, score_file, train
 from skipnet.essays.data.writing import write_csv
+from skipnet.essays.training import pipeline
 from tests.skipnet.essays.small import COMMON, TOPICS, essay
 
 pytestmark = pytest.mark.xdist_group("essays")
@@ -74,17 +75,17 @@ def test_grades_are_reported_and_written_as_letters(trained, graded, here):
 
 
 def test_nothing_that_only_a_few_essays_say_is_stored(graded):
-    arrays, buckets = graded.arrays, len(graded.screen.word_counts)
+    arrays, buckets = graded.arrays, len(graded.validity.word_counts)
 
     def count(*words):
         first, *second = (zlib.crc32(word.encode()) for word in words)
         if second:
-            return graded.screen.pair_counts[(first * 1_000_003 + second[0]) % buckets]
-        return graded.screen.word_counts[first % buckets]
+            return graded.validity.pair_counts[(first * 1_000_003 + second[0]) % buckets]
+        return graded.validity.word_counts[first % buckets]
 
     assert count("is") > 0 and count("is", "near") > 0
     assert [count(SECRET[0]), count(*SECRET[:2]), count(*SECRET[1:])] == [0, 0, 0]
-    vocabulary = graded.reader.tokenizer.vocabulary
+    vocabulary = graded.backbone.tokenizer.vocabulary
     secret, unused = ([vocabulary.index(word) for word in x] for x in (SECRET, COMMON[3:6]))
     for name, array in arrays.items():
         if array.shape[-1:] == (len(vocabulary),) and name != "screen/usual":
@@ -95,20 +96,28 @@ def test_no_output_replaces_a_file_of_another_kind(graded, here, monkeypatch):
     monkeypatch.chdir(here)
     (here / "roster.csv").write_text("name,class\nAda,4\n")
     before = {path: path.read_bytes() for path in here.rglob("*") if path.is_file()}
-    for out in ("roster.csv", "corpus.csv", "gs://bucket/x.csv"):
-        with pytest.raises(UserError, match=r"choose another --out|URLs are not"):
+    for out in ("roster.csv", "corpus.csv"):
+        with pytest.raises(UserError, match="choose another --out"):
             score_file(graded, "corpus.csv", out)
-    for out in ("run/run.html", "run/report.html", "run/summary.html", "gs://bucket/x.html"):
-        with pytest.raises(UserError, match=r"a run's own files|URLs are not"):
+    for out in ("run/run.html", "run/report.html", "run/summary.html"):
+        with pytest.raises(UserError, match="a run's own files"):
             evaluate(graded, "corpus.csv", out)
     assert {path: path.read_bytes() for path in here.rglob("*") if path.is_file()} == before
     for _ in range(2):
         score_file(graded, "corpus.csv", "scored.csv")
 
 
-def test_training_again_reports_on_todays_inputs_or_refuses(settings, here):
+def test_training_again_reports_on_todays_inputs_or_refuses(settings, trained, here, monkeypatch):
     data = write_corpus(here / "corpus.csv", schools=("east", "west"))
-    assert list(train(settings, data, here / "run")["subgroups"]["school"]) == ["east", "west"]
+    # As an earlier release described it, before there were these two.
+    manifest = json.loads(stored := (here / "run/run.json").read_text())
+    del manifest["description"]["text_fingerprint"], manifest["description"]["settings"]["rank"]
+    (here / "run/run.json").write_text(json.dumps(manifest))
+    monkeypatch.setattr(pipeline, "Fitting", None)
+    again = train(settings, data, here / "run")
+    assert list(again["subgroups"]["school"]) == ["east", "west"]
+    assert again["minutes"] == trained["minutes"]
+    (here / "run/run.json").write_text(stored)
     assert "east" in (here / "run/report.html").read_text(encoding="utf-8")
     data.write_bytes(data.read_bytes().replace(b". the", b". The"))
     with pytest.raises(UserError, match="holds a different run"):

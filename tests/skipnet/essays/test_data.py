@@ -96,6 +96,9 @@ def test_asap_is_read_whole_with_its_punctuation(asap, asap_file):
         expected = cells[2].decode("utf-8" if is_utf8 else "cp1252", "replace")
         expected = expected.replace("\ufffd", "\x9d")
         assert text.replace('"', "").strip() == expected.replace('"', "").strip()
+    stored, text = asap_file.read_bytes(), " ".join(essays.texts)
+    assert "â€" not in text and stored.count("\u2019".encode()) > 50
+    assert text.count("\u2019") == stored.count("\u2019".encode()) + stored.count(b"\x92")
     by_id = dict(zip(table.column("essay_id"), essays.texts, strict=True))
     assert by_id["1"].startswith("Dear local")
     assert by_id["10534"].startswith('"When they')
@@ -105,6 +108,29 @@ def test_asap_is_read_whole_with_its_punctuation(asap, asap_file):
     assert np.mean(kappas) == pytest.approx(0.754, abs=1e-3)
     split = listed_split(table, None, asap_file.parent / "folds", 0)
     assert list(map(len, split)) == [7787, 2593, 2598]
+
+
+def test_a_file_like_asaps_is_split_by_its_folds(tmp_path):
+    lines = [b"essay_id\tessay_set\tessay\trater1_domain1\trater2_domain1\tdomain1_score"]
+    texts = [b'"She said ""no"", twice"', b'"Yes, well"', b'"It\x92s "open"', b"Plain"]
+    lines += [b"%d\t1\t%s\t1\t2\t3" % (n, text) for n, text in enumerate(texts)]
+    (path := tmp_path / "a.tsv").write_bytes(b"\r\n".join(lines))
+    table, essays, _ = read_essays(path, ScoredColumns())
+    assert essays.texts.tolist() == [
+        'She said "no", twice',
+        "Yes, well",
+        'It\u2019s "open',
+        "Plain",
+    ]
+    assert essays.raters.tolist() == [[[1, 2]]] * 4
+    with pytest.raises(UserError, match=r"fold_0_train_ids\.txt: missing"):
+        listed_split(table, None, tmp_path, 0)
+    for part, ids in {"train": "3\n0\n99\n", "dev": "1\n", "test": "2\n"}.items():
+        (tmp_path / f"fold_0_{part}_ids.txt").write_text(ids)
+    assert [rows.tolist() for rows in listed_split(table, None, tmp_path, 0)] == [[0, 3], [1], [2]]
+    (tmp_path / "fold_0_test_ids.txt").write_text("1\n")
+    with pytest.raises(UserError, match="lists 1 in two parts"):
+        listed_split(table, None, tmp_path, 0)
 
 
 def scored(scores, tmp_path):

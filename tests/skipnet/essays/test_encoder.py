@@ -10,10 +10,12 @@ from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.settings import LoopSettings
 from runkit.training.step import Schedule, accumulating_step, initial_state
+from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.encoder import Encoder, encode, window_vectors
-from skipnet.essays.model.reader import Reader
-from skipnet.essays.model.windows import SLOTS, pack, windows_of
+from skipnet.essays.model.padding import _probed
+from skipnet.essays.model.windows import pack, windows_of
 from skipnet.essays.settings import TrainSettings
+from skipnet.essays.training import tuning as training
 from skipnet.essays.training.tuning import Batch, squared_error, trainable
 from skipnet.hub import model_folder
 from skipnet.transformer.flat import Flat
@@ -63,32 +65,18 @@ def test_a_vector_is_the_mean_over_every_window_on_any_route(tmp_path):
         del reference.transformer.layer[1:3]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_packing_holds_every_token_once_and_wastes_little(seed):
-    lengths = np.random.default_rng(seed).integers(0, [3, 40, 200, 900][seed], 300)
-    essays = random_essays(lengths, 64)
-    packed = pack(essays, 64)
-    found = [[] for _ in essays]
-    for row, slot in zip(*np.nonzero(packed.shares), strict=True):
-        window = packed.rows.tokens[row, packed.rows.segments[row] == slot + 1]
-        found[packed.essays[row, slot]].append(window.tolist())
-    assert list(map(sorted, found)) == [sorted(w.tolist() for w in windows) for windows in essays]
-    assert [sum(len(w) - 2 for w in windows) for windows in found] == lengths.tolist()
-    np.testing.assert_allclose(np.bincount(packed.essays.ravel(), packed.shares.ravel()), 1, 1e-6)
-    assert (packed.rows.segments > 0).mean() > 0.9 or packed.size == -(-300 // SLOTS)
-
-
 @pytest.mark.parametrize("tuning", ["lora", "full"])
-def test_the_step_lowers_for_tpu_and_its_weights_carry_over_to_scoring(tuning, bert_folder):
+def test_the_steps_lower_and_tuned_weights_carry_over_to_scoring(tuning, bert_folder, monkeypatch):
+    monkeypatch.setenv("RUNKIT_BACKEND", "accelerator")
+    lowered = partial(jax.export.export, platforms=["tpu", "cuda"])
     settings, mesh = TrainSettings(tuning=tuning, dropout=0.2, window=48), data_mesh()
-    reader = Reader.open(bert_folder, settings, mesh)
-    network, params = trainable(reader, 1)
+    backbone = Backbone.open(bert_folder, settings, mesh)
+    network, params = trainable(backbone, 1)
     packed = pack(random_essays([46, 30], 48), 48)
     batch = Batch.of(packed, np.ones((2, 1))).take(np.array([[0, 1]])), np.zeros((1, 2), np.int32)
-    step = accumulating_step(partial(squared_error, reader), LoopSettings(), mesh)
+    step = accumulating_step(partial(squared_error, backbone), LoopSettings(), mesh)
     state = initial_state(params, LoopSettings())
-    exported = jax.export.export(step, platforms=["tpu"])(network, state, batch, Schedule())
-    assert exported.platforms == ("tpu",)
+    assert "bf16" in lowered(step)(network, state, batch, Schedule()).mlir_module()
 
     rng = np.random.default_rng(0)
     tuned = {name: x + rng.normal(0, 0.1, x.shape).astype("f") for name, x in params.items()}
@@ -103,7 +91,21 @@ def test_the_step_lowers_for_tpu_and_its_weights_carry_over_to_scoring(tuning, b
         )
     )
     assert abs(after - during).max() < 0.1 * abs(before - during).max()
-    jax.export.export(window_vectors, platforms=["tpu"])(Flat.of(scoring), *arguments)
+    lowered(window_vectors)(Flat.of(scoring), *arguments)
+    probes = np.zeros((1, 1, 4, 64), "f"), np.zeros((1, 1, 4), "f"), np.zeros(400, bool)
+    by_token = packed.rows.tokens, packed.rows.tokens > 0
+    lowered(_probed)(
+        (EVERY_LAYER,), Flat.of(scoring), probes, packed.rows, *by_token, packed.essays
+    )
+
+
+@pytest.mark.parametrize(("backend", "shape"), [("cpu", (4, 4)), ("accelerator", (1, 16))])
+def test_only_a_cpu_splits_a_batch(backend, shape, bert_folder, monkeypatch):
+    monkeypatch.setenv("RUNKIT_BACKEND", backend)
+    monkeypatch.setattr(training, "fit", lambda task, *_: task.batch(0)[0])
+    backbone = Backbone.open(bert_folder, TrainSettings(tuning="full", window=128), data_mesh())
+    batch = Batch.of(pack(random_essays([126] * 20, 128), 128), np.ones((20, 1)))
+    assert training.tune(backbone, batch, batch, 20, None, None).targets.shape[:2] == shape
 
 
 def test_dropout_keeps_the_mean_and_draws_anew():

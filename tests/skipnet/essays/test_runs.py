@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,17 +12,21 @@ from nbclient import NotebookClient
 from sklearn.metrics import cohen_kappa_score
 
 from runkit.errors import UserError
+from skipnet.__main__ import main
 from skipnet.essays.api import (
     EssayColumns,
+    Report,
     ScoredColumns,
     Scorer,
+    TrainReport,
     evaluate,
     load_recipe,
     score_file,
     train,
 )
+from skipnet.essays.results import ColumnReport, PromptReport
 from skipnet.essays.training import fitting
-from tests.helpers import ROOT, command
+from tests.helpers import ROOT
 from tests.skipnet.essays.small import essay, write_essays
 
 pytestmark = pytest.mark.xdist_group("essays")
@@ -48,26 +53,40 @@ def test_training_learns_each_scale_and_reports_on_unseen_essays(essay_run):
     assert json.loads(log[-1])["loss"] < 0.5 * json.loads(log[0])["loss"]
 
 
-def test_fast_scoring_is_chosen_only_with_no_loss():
+def test_results_have_the_keys_of_their_types(essay_run):
+    assert essay_run.keys() == TrainReport.__required_keys__ | {"page"}
+    assert essay_run["traits"]["length"].keys() == ColumnReport.__required_keys__
+    assert essay_run["prompts"]["space"].keys() == PromptReport.__required_keys__
+
+
+def test_fast_scoring_is_chosen_only_within_the_tolerance():
     def chosen(*kappas):
         candidates = [{"unrounded_qwk": kappa, "at": at} for at, kappa in enumerate(kappas)]
-        return fitting.fastest_with_no_loss(candidates, 0.002)["at"]
+        return fitting.fastest_within(candidates, 0.002)["at"]
 
     assert [chosen(0.8, 0.8, 0.799), chosen(0.8, 0.81, 0.79), chosen(0.8, 0.7, 0.79)] == [2, 1, 0]
 
 
-def test_the_commands_agree_with_scikit_learn_from_a_moved_run(essay_run, tmp_path):
+def test_the_commands_agree_with_scikit_learn_from_a_moved_run(
+    essay_run, tmp_path, monkeypatch, capsys
+):
+    def command(*words):
+        monkeypatch.setattr(sys, "argv", ["skipnet", "essays", *map(str, words), "--json"])
+        main()
+        return json.loads(capsys.readouterr().out)
+
     run = shutil.copytree(essay_run["run"], tmp_path / "moved")
     data, out = write_essays(tmp_path / "new.csv", ["space"], 30, seed=1), tmp_path / "out.csv"
-    assert command("skipnet", "essays", "score", "--run", run, data, "--out", out).returncode == 0
+    assert command("score", "--run", run, data, "--out", out)["essays"] == 30
     rows = rows_of(out)
     assert [dict(list(row.items())[:8]) for row in rows] == rows_of(data)
     human, model = (
         [round(2 * float(row[key])) for row in rows] for key in ("score", "provisional_score")
     )
-    finished = command("skipnet", "essays", "evaluate", "--run", run, "--data", data, "--json")
+    report = command("evaluate", "--run", run, "--data", data)
     expected = cohen_kappa_score(human, model, labels=range(2, 7), weights="quadratic")
-    assert json.loads(finished.stdout)["qwk"] == pytest.approx(expected)
+    assert report["qwk"] == pytest.approx(expected)
+    assert report.keys() == Report.__annotations__.keys()
     assert (run / "evaluations/new.html").is_file()
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from skipnet.essays.data.splits import listed_split
-from skipnet.essays.model.screen import ValidityChecks
-from skipnet.essays.model.wording import LexicalFeatures, without_repeats
+from skipnet.essays.model.lexical import LexicalFeatures, without_repeats
+from skipnet.essays.model.validity import ValidityChecks
 from skipnet.essays.settings import TrainSettings
 from skipnet.hub import model_folder
 from skipnet.transformer.loading.tokenizer import Tokenizer
@@ -32,12 +32,12 @@ def test_on_asap_real_essays_pass_and_others_are_flagged(asap, asap_file):
     tokenizer, rng = Tokenizer(model_folder(TrainSettings.model)), np.random.default_rng(0)
     prompts = new.prompts.astype(int) - 1
     members = [np.flatnonzero(known.prompts == prompt) for prompt in "12345678"]
-    screen = ValidityChecks.fit(
+    validity = ValidityChecks.fit(
         LexicalFeatures.of(known.texts, tokenizer), members, tokenizer.vocabulary
     )
 
     def reasons(texts, prompts=prompts):
-        return screen.reasons(LexicalFeatures.of(texts, tokenizer), prompts)
+        return validity.reasons(LexicalFeatures.of(texts, tokenizer), prompts)
 
     salads = [" ".join(rng.permutation(text.split())) for text in new.texts]
     others = (prompts + rng.integers(1, 8, len(prompts))) % 8

@@ -1,10 +1,11 @@
-"""What can be read off an essay without the network."""
+"""Lexical features: the words, tokens and lengths of essays, which need no network."""
 
 import itertools
 import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from jaxtyping import Float
@@ -30,11 +31,11 @@ class LexicalFeatures:
     repeated: Float[np.ndarray, " essays"]
     """The share of the words that was removed."""
     surface: Float[np.ndarray, "essays measures"]
-    pieces: sparse.csr_array
+    occurs: sparse.csr_array
     """1 where an essay uses a token."""
 
     @classmethod
-    def of(cls, texts: Sequence[str] | np.ndarray, tokenizer: Tokenizer) -> "LexicalFeatures":
+    def of(cls, texts: Sequence[str] | np.ndarray, tokenizer: Tokenizer) -> Self:
         kept, hashes, repeated, surface = [], [], [], []
         for written in texts:
             text, words, share = without_repeats(written)
@@ -45,23 +46,21 @@ class LexicalFeatures:
         tokens = tokenizer.encode_many(kept)
         used = [np.unique(ids[1:-1]) for ids in tokens]
         starts = np.cumsum([0, *map(len, used)])
-        pieces = sparse.csr_array(
+        occurs = sparse.csr_array(
             (np.ones(starts[-1], np.float32), np.concatenate(used), starts),
             shape=(len(kept), len(tokenizer.vocabulary)),
         )
         ragged = (np.fromiter(arrays, object, len(kept)) for arrays in (kept, tokens, hashes))
-        return cls(*ragged, np.array(repeated), np.array(surface), pieces)  # type: ignore[call-arg]
+        return cls(*ragged, np.array(repeated), np.array(surface), occurs)  # type: ignore[call-arg]
 
     @property
     def lengths(self) -> np.ndarray:
         return np.array([len(words) for words in self.words])
 
-    def take(self, rows: np.ndarray) -> "LexicalFeatures":
-        return LexicalFeatures(**{name: x[rows] for name, x in vars(self).items()})
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(**{name: x[rows] for name, x in vars(self).items()})
 
-    def replaced(
-        self, rows: np.ndarray, texts: Sequence[str], tokenizer: Tokenizer
-    ) -> "LexicalFeatures":
+    def replaced(self, rows: np.ndarray, texts: Sequence[str], tokenizer: Tokenizer) -> Self:
         """With other texts in those rows."""
         if not len(rows):
             return self
@@ -71,7 +70,7 @@ class LexicalFeatures:
             name: (sparse.vstack if sparse.issparse(x) else np.concatenate)([x, new[name]])
             for name, x in vars(self).items()
         }
-        return LexicalFeatures(**joined).take(order)
+        return type(self)(**joined).take(order)
 
 
 def words_of(text: str) -> list[str]:
@@ -83,13 +82,13 @@ def hashes_of(words: Sequence[str]) -> np.ndarray:
 
 
 def sentences_of(text: str) -> list[str]:
-    """At least one. They join to the text."""
+    """At least one sentence. Joined together, they are the text."""
     ends = (match.end() for match in _SENTENCE_END.finditer(text) if match.end() < len(text))
     return [text[start:end] for start, end in itertools.pairwise([0, *ends, len(text)])]
 
 
 def without_words(text: str, removed: np.ndarray) -> str:
-    """Each word takes the punctuation after it along."""
+    """The text less the marked words, each with the punctuation that follows it."""
     if not removed.any():
         return text
     edges = [0, *(match.start() for match in _WORD.finditer(text)), len(text)]

@@ -1,4 +1,4 @@
-"""Finds the essays that a person should read, because no score for them can be trusted."""
+"""Validity checks: they flag the essays whose score cannot be trusted, for a person to read."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,8 +8,8 @@ from jaxtyping import Float
 from scipy import sparse
 
 from skipnet.essays.data.scales import RARE_BELOW
+from skipnet.essays.model.lexical import LexicalFeatures
 from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed, widely_used
-from skipnet.essays.model.wording import LexicalFeatures
 
 MOST_REPEATED, MOST_COPIED, MOST_PADDED, MOST_STRAY = 0.25, 0.8, 0.7, 0.08
 """Shares of an essay."""
@@ -48,26 +48,24 @@ class ValidityChecks:
     """Of the fit to an essay's own prompt, over its best fit to another."""
     most_words: Float[np.ndarray, " prompts"]
     fluency: Float[np.ndarray, " 4"] = field(default_factory=lambda: np.array(_FORMAT_1_FLUENCY))
-    """The smoothing, and the least of each of `_familiarity`'s measures."""
+    """The smoothing, and the least of each of `_fluency`'s measures."""
 
     @classmethod
     def fit(
-        cls, wording: LexicalFeatures, members: Sequence[np.ndarray], vocabulary: Sequence[str]
+        cls, lexical: LexicalFeatures, members: Sequence[np.ndarray], vocabulary: Sequence[str]
     ) -> "ValidityChecks":
         """`members` holds each prompt's rows."""
         # A WordPiece vocabulary is in order of frequency, so Zipf's law gives the frequencies.
         whole = np.array([len(token) > 1 and token.isalpha() for token in vocabulary])
         usual = whole / (10 + np.cumsum(whole))
         usual /= usual.sum()
-        used, limits = _whole_words(wording, usual), []
-        counts = np.array([wording.pieces[rows].sum(0) * whole for rows in members], np.float32)
-        topics = (
-            suppressed(counts) * np.array([len(rows) >= RARE_BELOW for rows in members])[:, None]
-        )
+        used, limits = _whole_words(lexical, usual), []
+        counts = np.array([lexical.occurs[rows].sum(0) * whole for rows in members], np.float32)
+        topics = suppressed(counts) * np.array([[len(rows) >= RARE_BELOW] for rows in members])
         fits = _fits(used, topics, usual)
         for prompt, rows in enumerate(members):
             if len(rows) < RARE_BELOW:
-                limits.append((-np.inf, -np.inf, LONGEST * wording.lengths.max()))
+                limits.append((-np.inf, -np.inf, LONGEST * lexical.lengths.max()))
                 continue
             # Leaving each essay out of the counts makes it as new as those that will be scored.
             others = suppressed(counts[prompt] - 1)[None]
@@ -77,17 +75,16 @@ class ValidityChecks:
             slack = own.std() * 30 / len(rows)
             rate = OFF_TOPIC_RATE * min(1, len(rows) / 500)
             least = np.quantile(own, rate) - slack, np.quantile(lead, RIVAL_RATE) - slack
-            limits.append((*least, LONGEST * wording.lengths[rows].max()))
-        fluency = np.array([SMOOTHING, *_least_familiarity(wording.words)])
-        word_counts, pair_counts = _counts(wording.words)
+            limits.append((*least, LONGEST * lexical.lengths[rows].max()))
+        fluency = np.array([SMOOTHING, *_least_fluency(lexical.words)])
+        word_counts, pair_counts = _counts(lexical.words)
         fit, leads, lengths = np.transpose(limits)
         return cls(word_counts, pair_counts, usual, topics, fit, leads, lengths, fluency)
 
     def reasons(
         self,
-        wording: LexicalFeatures,
+        lexical: LexicalFeatures,
         prompts: np.ndarray,
-        *,
         copied: np.ndarray | float = 0,
         padded: np.ndarray | float = 0,
         stray: np.ndarray | float = 0,
@@ -96,20 +93,20 @@ class ValidityChecks:
 
         `copied`, `padded` and `stray` are the shares of each essay that were found to be so.
         """
-        fits = _fits(_whole_words(wording, self.usual), self.topics, self.usual)
+        fits = _fits(_whole_words(lexical, self.usual), self.topics, self.usual)
         own, rival = _own_and_rival(fits, prompts)
         strays = (own < self.least_fit[prompts]) | (own - rival < self.least_lead[prompts])
         smoothing, *least = self.fluency
-        familiarity = _familiarity(wording.words, self.word_counts, self.pair_counts, smoothing)
+        fluency = _fluency(lexical.words, self.word_counts, self.pair_counts, smoothing)
         tests = {
-            "empty": wording.lengths == 0,
-            "repeated": wording.repeated > MOST_REPEATED,
-            "gibberish": (familiarity <= least).any(1),
+            "empty": lexical.lengths == 0,
+            "repeated": lexical.repeated > MOST_REPEATED,
+            "gibberish": (fluency <= least).any(1),
             "off prompt": (prompts >= 0) & strays,
-            "too long": (prompts >= 0) & (wording.lengths > self.most_words[prompts]),
+            "too long": (prompts >= 0) & (lexical.lengths > self.most_words[prompts]),
             "copied": copied > MOST_COPIED,
             "stray punctuation": stray > MOST_STRAY,
-            "padded": (padded > MOST_PADDED) & (wording.lengths >= SHORT_WORDS),
+            "padded": (padded > MOST_PADDED) & (lexical.lengths >= SHORT_WORDS),
         }
         return np.select(np.broadcast_arrays(*tests.values()), list(tests), "")
 
@@ -124,7 +121,7 @@ def _counts(essays: np.ndarray) -> list[np.ndarray]:
     return counts
 
 
-def _familiarity(
+def _fluency(
     essays: np.ndarray, word_counts: np.ndarray, pair_counts: np.ndarray, smoothing: float
 ) -> Float[np.ndarray, "essays 3"]:
     """The mean over each essay's pairs of words and over its worst stretch, and the share of its
@@ -141,13 +138,13 @@ def _familiarity(
     return np.array(found)
 
 
-def _least_familiarity(essays: np.ndarray) -> np.ndarray:
+def _least_fluency(essays: np.ndarray) -> np.ndarray:
     """Few essays make few pairs familiar, so there the limits give way to held-out essays."""
     least = np.array([FLUENT_ESSAY, FLUENT_STRETCH, KNOWN_WORDS])
     if len(essays) < CALIBRATED_BELOW:
         folds = np.arange(len(essays)) % FOLDS
         for fold in np.unique(folds):
-            found = _familiarity(essays[folds == fold], *_counts(essays[folds != fold]), SMOOTHING)  # type: ignore[call-arg]
+            found = _fluency(essays[folds == fold], *_counts(essays[folds != fold]), SMOOTHING)  # type: ignore[call-arg]
             least = np.minimum(least, found.min(0) - 0.01)
     return least
 
@@ -156,8 +153,8 @@ def _pairs(words: np.ndarray) -> np.ndarray:
     return words[:-1].astype(np.int64) * 1_000_003 + words[1:]
 
 
-def _whole_words(wording: LexicalFeatures, usual: np.ndarray) -> sparse.csr_array:
-    return wording.pieces @ sparse.diags_array((usual > 0).astype(np.float32))
+def _whole_words(lexical: LexicalFeatures, usual: np.ndarray) -> sparse.csr_array:
+    return lexical.occurs @ sparse.diags_array((usual > 0).astype(np.float32))
 
 
 def _fits(

@@ -1,4 +1,4 @@
-"""How a run turns essays into vectors."""
+"""A run's pretrained model, apart from its weights: how essays become windows and vectors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from skipnet.essays.model.encoder import Encoder, Pooling, Route, encode
+from skipnet.essays.model.lexical import LexicalFeatures
 from skipnet.essays.model.windows import Packed, pack, windows_of
-from skipnet.essays.model.wording import LexicalFeatures
 from skipnet.essays.settings import TrainSettings
 from skipnet.transformer.architecture import Architecture
 from skipnet.transformer.loading.checkpoint import family_of
@@ -19,7 +19,7 @@ from skipnet.transformer.policies import NoSkipping, Policy, StaticCut, running_
 
 
 @dataclass(frozen=True)
-class Reader:
+class Backbone:
     folder: Path
     settings: TrainSettings
     mesh: Mesh
@@ -29,7 +29,7 @@ class Reader:
     """Every layer, and then the fast route if there is one."""
 
     @classmethod
-    def open(cls, folder: Path, settings: TrainSettings, mesh: Mesh) -> "Reader":
+    def open(cls, folder: Path, settings: TrainSettings, mesh: Mesh) -> "Backbone":
         architecture = family_of(folder, causal=False).architecture
         policies: list[Policy] = [NoSkipping(), StaticCut(settings.skip)]
         routes = dict.fromkeys(running_layers(policy, architecture.layers) for policy in policies)
@@ -43,14 +43,14 @@ class Reader:
     def window(self) -> int:
         return min(self.settings.window, self.architecture.window)
 
-    def windows(self, wording: LexicalFeatures) -> list[list[np.ndarray]]:
+    def windows(self, lexical: LexicalFeatures) -> list[list[np.ndarray]]:
         most = 1 if self.settings.method == "paper" else None
-        return [windows_of(tokens, self.window)[:most] for tokens in wording.tokens]
+        return [windows_of(tokens, self.window)[:most] for tokens in lexical.tokens]
 
-    def packed(self, wording: LexicalFeatures) -> Packed:
-        return pack(self.windows(wording), self.window)
+    def packed(self, lexical: LexicalFeatures) -> Packed:
+        return pack(self.windows(lexical), self.window)
 
     def vectors(
-        self, encoder: Encoder, wording: LexicalFeatures, routes: Sequence[Route]
+        self, encoder: Encoder, lexical: LexicalFeatures, routes: Sequence[Route]
     ) -> Float[np.ndarray, "routes essays width"]:
-        return encode(encoder, self.packed(wording), routes, self.pooling, self.mesh)
+        return encode(encoder, self.packed(lexical), routes, self.pooling, self.mesh)
