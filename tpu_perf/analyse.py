@@ -5,10 +5,11 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from runkit.cli.command import Result, run_command
+from runkit.cli.command import run_command
 from runkit.cli.console import table
 from tpu_perf.display import marked
 from tpu_perf.options import ScoreOptions
+from tpu_perf.results import Analysis
 
 GROUPS_SHOWN = 10
 
@@ -24,19 +25,15 @@ class Flags(ScoreOptions):
     """Do not use how often each option occurs in the file."""
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Analysis:
     from tpu_perf.research.errors import analyse
 
     return analyse(
-        options.file,
-        options.run,
-        scores=options.scores,
-        picture=options.out,
-        graph_only=options.graph_only,
+        flags.file, flags.run, scores=flags.scores, picture=flags.out, graph_only=flags.graph_only
     )
 
 
-def describe(result: Result) -> str:
+def describe(result: Analysis) -> str:
     rows = {
         group["name"]: {
             "shape": "x".join(map(str, group["shape"])),
@@ -47,10 +44,9 @@ def describe(result: Result) -> str:
         for group in result["groups"][:GROUPS_SHOWN]
     }
     head = {key: result[key] for key in ("kendall_tau", "distinct_tau", "unexplained")}
-    lines = [table({result["name"]: head}), *([table(rows)] if rows else [])]
-    return marked(
-        "\n".join(lines + [f"wrote {result['picture']}"] * bool(result["picture"])), result
-    )
+    picture = result["picture"] and f"wrote {result['picture']}"
+    parts = table({result["name"]: head}), table(rows) if rows else "", picture
+    return marked("\n".join(filter(None, parts)), result)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import Result, run_command
+from runkit.cli.command import run_command
 from tpu_perf.data.collection import Collection, Split
-from tpu_perf.display import describe_collections
+from tpu_perf.display import describe_collections as describe
 from tpu_perf.options import DataOptions, ScoreOptions
+from tpu_perf.results import Evaluation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,15 +22,11 @@ class Flags(DataOptions, ScoreOptions):
     paper, or a folder of files with names like xla_default.json."""
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Evaluation:
     from tpu_perf.jobs.evaluation import evaluate
 
-    selection = options.data, options.split, options.collection, options.rows
-    return evaluate(options.run, *selection, scores=options.scores)
-
-
-def describe(result: Result) -> str:
-    return describe_collections(result)
+    selection = flags.data, flags.split, flags.collection, flags.rows
+    return evaluate(flags.run, *selection, scores=flags.scores)
 
 
 if __name__ == "__main__":

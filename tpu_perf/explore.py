@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import Result, run_command
+from runkit.cli.command import run_command
 from tpu_perf.data.collection import COLLECTIONS, Collection
-from tpu_perf.display import describe_collections
+from tpu_perf.display import describe_collections as describe
 from tpu_perf.options import DataOptions
+from tpu_perf.results import Counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,14 +19,10 @@ class Flags(DataOptions):
     """The folder for the plots."""
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Counts:
     from tpu_perf.jobs.exploration import explore
 
-    return explore(options.data, options.out, options.collection)
-
-
-def describe(result: Result) -> str:
-    return describe_collections(result)
+    return explore(flags.data, flags.out, flags.collection)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import HostOptions, Result, run_command
+from runkit.cli.command import HostOptions, run_command
 from runkit.cli.console import table
 from tpu_perf.display import describe_submission
 from tpu_perf.options import SubmissionOptions
+from tpu_perf.results import Submission
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,20 +23,20 @@ class Flags(HostOptions, SubmissionOptions):
     """Training time for all collections together."""
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Submission:
     from tpu_perf.jobs.competition import kaggle
 
     return kaggle(
-        options.data,
-        options.out,
-        recipes=options.recipes,
-        seed=options.seed,
-        max_minutes=options.max_minutes,
-        transfer=options.transfer,
+        flags.data,
+        flags.out,
+        recipes=flags.recipes,
+        seed=flags.seed,
+        max_minutes=flags.max_minutes,
+        transfer=flags.transfer,
     )
 
 
-def describe(result: Result) -> str:
+def describe(result: Submission) -> str:
     return f"validation\n{table(result['collections'])}\n{describe_submission(result)}"
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tyro.conf import Positional, UseAppendAction
 
-from runkit.cli.command import Options, Result, run_command
+from runkit.cli.command import Options, run_command
 from runkit.cli.console import table
 from tpu_perf.display import marked
+from tpu_perf.results import Prediction
 
 ROWS_SHOWN = 10
 
@@ -23,13 +24,13 @@ class Flags(Options):
     """Do not use how often each option occurs in the file."""
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Prediction:
     from tpu_perf.jobs.scoring import predict
 
-    return predict(options.run, options.file, options.graph_only)
+    return predict(flags.run, flags.file, flags.graph_only)
 
 
-def describe(result: Result) -> str:
+def describe(result: Prediction) -> str:
     rows = {}
     for row in result["ranking"][:ROWS_SHOWN]:
         rows[f"row {row}"] = {"score": f"{result['scores'][row]:.6f}"}

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from runkit.cli.command import Result, run_command
+from runkit.cli.command import run_command
 from tpu_perf.data.collection import Collection
-from tpu_perf.display import describe_collections
+from tpu_perf.display import describe_collections as describe
 from tpu_perf.options import DataOptions
+from tpu_perf.results import Counts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,14 +16,10 @@ class Flags(DataOptions):
     collection: tuple[Collection, ...]
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Counts:
     from tpu_perf.data.dataset import prepare_collections
 
-    return prepare_collections(options.collection, options.data)
-
-
-def describe(result: Result) -> str:
-    return describe_collections(result)
+    return prepare_collections(flags.collection, flags.data)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ Switch = Annotated[
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """The network."""
+    """The architecture and size of the network."""
 
     network: Literal["groups", "nodes"] | None = None
     """Layout: a cost for each option of each group of tied ops, or a state for each node, as in
@@ -55,6 +55,8 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """What to train on, and how. Each field is also a flag of `train`, and a key of a recipe."""
+
     collection: tuple[Collection, ...] = ()
     """What to train on. Several layout collections train one model jointly."""
     loss: LossName = "listmle"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import Options, Result, run_command
+from runkit.cli.command import Options, run_command
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,13 +14,13 @@ class Flags(Options):
     seed: int = 0
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> dict[str, str | bool]:
     from tpu_perf.data.simulated.files import write_demo_collection
 
-    return {"out": str(write_demo_collection(options.out, seed=options.seed)), "simulated": True}
+    return {"out": str(write_demo_collection(flags.out, seed=flags.seed)), "simulated": True}
 
 
-def describe(result: Result) -> str:
+def describe(result: dict[str, str | bool]) -> str:
     return f"wrote simulated data to {result['out']}"
 
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import Result, run_command
-from tpu_perf.display import describe_submission
+from runkit.cli.command import run_command
+from tpu_perf.display import describe_submission as describe
 from tpu_perf.options import ScoreOptions, SubmissionOptions
+from tpu_perf.results import Submission
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,21 +18,17 @@ class Flags(SubmissionOptions, ScoreOptions):
     """Kaggle's sample, whose IDs are checked off. Default: sample_submission.csv in --data."""
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Submission:
     from tpu_perf.jobs.submission import submit
 
     return submit(
-        options.run,
-        options.data,
-        options.out,
-        transfer=options.transfer,
-        sample=options.sample,
-        scores=options.scores,
+        flags.run,
+        flags.data,
+        flags.out,
+        transfer=flags.transfer,
+        sample=flags.sample,
+        scores=flags.scores,
     )
-
-
-def describe(result: Result) -> str:
-    return describe_submission(result)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from runkit.cli.command import HostOptions, RecipeOptions, Result, run_command
+from runkit.cli.command import HostOptions, RecipeOptions, run_command
 from tpu_perf.display import describe_collections
 from tpu_perf.options import DataOptions
+from tpu_perf.results import Training
 from tpu_perf.settings import TrainSettings
 
 
@@ -21,14 +22,14 @@ class Flags(HostOptions, RecipeOptions, DataOptions, TrainSettings):
     """Go on with the run in --out until the larger --steps or --max-minutes given."""
 
 
-def main(options: Flags) -> Result:
+def main(flags: Flags) -> Training:
     from tpu_perf.jobs.training.run import train
 
-    settings = {field.name: getattr(options, field.name) for field in fields(TrainSettings)}
-    return train(TrainSettings(**settings), options.data, options.out, extend=options.extend)
+    settings = {field.name: getattr(flags, field.name) for field in fields(TrainSettings)}
+    return train(TrainSettings(**settings), flags.data, flags.out, extend=flags.extend)
 
 
-def describe(result: Result) -> str:
+def describe(result: Training) -> str:
     return f"validation of {result['run']}\n{describe_collections(result)}"
 
 

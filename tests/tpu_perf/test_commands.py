@@ -1,4 +1,6 @@
 import json
+import runpy
+import sys
 
 import nbformat
 import pytest
@@ -8,38 +10,42 @@ from tests.helpers import ROOT, command, files_of, write_small_recipes
 from tpu_perf.api import TrainSettings, load_recipe, predict
 
 
+@pytest.fixture
+def printed(monkeypatch, capsys):
+    """Runs a command in this process, which has JAX loaded already."""
+
+    def run(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+        monkeypatch.delitem(sys.modules, f"tpu_perf.{name}", raising=False)
+        capsys.readouterr()
+        runpy.run_module(f"tpu_perf.{name}", run_name="__main__", alter_sys=True)
+        return capsys.readouterr().out
+
+    return run
+
+
 def test_flags_override_the_recipe_and_stdout_is_one_json_object(demo, tmp_path):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text('collection = ["tile:xla"]\n[model]\nwidth = 8\n[loop]\nsteps = 999\n')
-    flags = (
-        "--config",
-        recipe,
-        "--steps",
-        2,
-        "--context-rounds",
-        0,
-        "--data",
-        demo,
-        "--out",
-        tmp_path / "run",
-        "--json",
-    )
-    done = command("tpu_perf.train", *flags, RUNKIT_CACHE=str(tmp_path / "cache"))
+    flags = "--config", recipe, "--data", demo, "--out", tmp_path / "run", "--json"
+    flags += "--steps", 2, "--context-rounds", 0, "--validations", 1
+    # With no XLA_FLAGS, this run is compiled at the optimisation level that users get.
+    done = command("tpu_perf.train", *flags, RUNKIT_CACHE=str(tmp_path / "cache"), XLA_FLAGS="")
     assert json.loads(done.stdout)["steps"] == 2
     stored = json.loads((tmp_path / "run/run.json").read_text())
     assert stored["description"]["settings"]["model"]["width"] == 8
 
 
-def test_predict_takes_its_file_after_the_run(demo, tile_run):
+def test_predict_takes_its_file_after_the_run(demo, tile_run, printed):
     path = files_of(demo, "tile:xla", "test")[0]
-    done = command("tpu_perf.predict", "--run", tile_run["run"], path, "--json")
-    assert json.loads(done.stdout) == predict(tile_run["run"], path)
+    text = printed("predict", "--run", tile_run["run"], path, "--json")
+    assert json.loads(text) == predict(tile_run["run"], path)
 
 
-def test_text_results_say_when_data_is_simulated(demo, tile_run):
-    printed = command("tpu_perf.evaluate", "--run", tile_run["run"], "--data", demo).stdout
-    assert f"{tile_run['top5_error']:.4f}" in printed
-    assert "simulated" in printed
+def test_text_results_say_when_data_is_simulated(demo, tile_run, printed):
+    text = printed("evaluate", "--run", tile_run["run"], "--data", demo)
+    assert f"{tile_run['top5_error']:.4f}" in text
+    assert "simulated" in text
 
 
 @pytest.mark.parametrize(
@@ -54,11 +60,18 @@ def test_text_results_say_when_data_is_simulated(demo, tile_run):
         ("predict --run docs file.npz", "docs: not a run directory"),
     ],
 )
-def test_a_mistake_exits_2_with_one_line(arguments, cause):
-    name, *flags = arguments.split()
-    done = command(f"tpu_perf.{name}", *flags)
+def test_a_mistake_exits_2_with_one_line(arguments, cause, printed, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit) as stop:
+        printed(*arguments.split())
+    output, errors = capsys.readouterr()
+    assert (stop.value.code, output, len(errors.splitlines())) == (2, "", 1)
+    assert cause in errors
+
+
+def test_libraries_add_no_line_to_the_message():
+    done = command("tpu_perf.train", "--collection", "tile:xla", "--data", "nowhere")
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
-    assert cause in done.stderr
 
 
 def test_the_recipes_load():

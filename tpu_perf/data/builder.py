@@ -26,7 +26,7 @@ FILES_PER_SHARD = {"layout": 1, "tile": 256}  # TFDS holds a whole shard in memo
 _READERS = min(4, os.cpu_count() or 1)
 
 
-class Block(NamedTuple):
+class ConfigBlock(NamedTuple):
     """A random sample of a file's distinct configs, with every row that measured one of them."""
 
     values: Shaped[np.ndarray, "distinct columns"]
@@ -89,12 +89,12 @@ class Tpugraphs(tfds.core.ShardBasedBuilder):
         size = FILES_PER_SHARD[self._kind]
         return {self._split: [partial(shard, size) for _ in range(0, len(self._files), size)]}
 
-    def _read(self, path: Path) -> tuple[Graph, list[Block]]:
+    def _read(self, path: Path) -> tuple[Graph, list[ConfigBlock]]:
         graph, configs = read_npz(path, self._kind, labelled=True)
         return graph, split_into_blocks(configs)
 
 
-def split_into_blocks(configs: Configs) -> list[Block]:
+def split_into_blocks(configs: Configs) -> list[ConfigBlock]:
     """Deal the distinct configs at random into blocks of nearly equal size."""
     ids, examples = distinct(configs.values)
     count = -(-len(examples) // BLOCK_CONFIGS)
@@ -104,7 +104,7 @@ def split_into_blocks(configs: Configs) -> list[Block]:
         np.argsort(block_of_row, kind="stable"), np.cumsum(np.bincount(block_of_row))[:-1]
     )
     return [
-        Block(
+        ConfigBlock(
             configs.values[examples[order[block::count]]],
             place[rows].astype(np.int32),
             configs.runtimes[rows],

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from runkit.cli.console import say
 from runkit.errors import UserError
+from runkit.storage.files import local_path
 from tpu_perf.data.folds import held_out_programs, program_of
 from tpu_perf.data.prepared import PreparedGraph, prepare
 from tpu_perf.data.source import find_files
+from tpu_perf.results import Counts
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Dataset:
     def load(cls, collections: Sequence[str], data: str | Path | None) -> "Dataset":
         """The train and valid splits. The valid split may be missing."""
         graphs: dict[str, list[PreparedGraph]] = {"train": [], "valid": []}
-        fingerprints = []
+        fingerprints, data = [], data and local_path(data)
         for collection in collections:
             splits = find_files(data, collection, [*graphs], optional=["valid"])
             for split, files in zip(graphs, splits, strict=True):
@@ -38,6 +39,7 @@ class Dataset:
         return any(graph.entry.simulated for graph in self.train + self.valid)
 
     def fold(self, folds: int, fold: int) -> "Dataset":
+        """Pools both splits, and validates on the programs that this fold holds out."""
         graphs = self.train + self.valid
         held_out = held_out_programs(map(_program, graphs), folds, fold)
         train = [graph for graph in graphs if _program(graph) not in held_out]
@@ -67,12 +69,21 @@ def _program(graph: PreparedGraph) -> str:
     return program_of(graph.collection, graph.entry.name)
 
 
-def prepare_collections(
-    collections: Sequence[str], data: str | Path | None = None
-) -> dict[str, Any]:
-    """Put the train and valid splits in the cache, and count what they hold."""
+def prepare_collections(collections: Sequence[str], data: str | Path | None = None) -> Counts:
+    """Put the train and valid splits in the cache, as training otherwise does on first use.
+
+    Args:
+        collections: Such as "layout:xla:default".
+        data: The folder of TPUGraphs files. By default they are downloaded.
+
+    Returns:
+        Each collection's `train_graphs`, `valid_graphs` and distinct `train_configs`.
+
+    Raises:
+        UserError: If a train split is missing, or a file is damaged.
+    """
     datasets = {collection: Dataset.load([collection], data) for collection in collections}
-    counts = {
+    counts: dict[str, dict[str, int | str]] = {
         collection: {
             "train_graphs": len(dataset.train),
             "valid_graphs": len(dataset.valid),

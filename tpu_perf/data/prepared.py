@@ -20,7 +20,13 @@ from safetensors import numpy as safetensors
 from runkit.cli.console import say
 from runkit.errors import UserError
 from runkit.storage.files import cache_root, write_failure
-from tpu_perf.data.builder import FILES_PER_SHARD, Block, GraphEntry, Tpugraphs, graph_from_arrays
+from tpu_perf.data.builder import (
+    FILES_PER_SHARD,
+    ConfigBlock,
+    GraphEntry,
+    Tpugraphs,
+    graph_from_arrays,
+)
 from tpu_perf.data.collection import kind_of, slug
 from tpu_perf.data.graph import Graph
 from tpu_perf.data.reading.archive import open_archive
@@ -48,8 +54,8 @@ class PreparedGraph:
         frequencies[np.arange(options.sizes.max()) < options.sizes[:, None]] = options.frequency
         return replace(graph, groups=tied_groups(self.block(0).values, within=frequencies))
 
-    def block(self, number: int) -> Block:
-        return Block(**self._arrays(1 + number))
+    def block(self, number: int) -> ConfigBlock:
+        return ConfigBlock(**self._arrays(1 + number))
 
     def _arrays(self, offset: int) -> dict[str, np.ndarray]:
         try:

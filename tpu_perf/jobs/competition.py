@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from runkit.cli.console import say
 from runkit.distributed import hosts
@@ -13,6 +12,7 @@ from tpu_perf.data.collection import COLLECTIONS, slug
 from tpu_perf.data.source import find_files
 from tpu_perf.jobs.submission import submit
 from tpu_perf.jobs.training.run import train
+from tpu_perf.results import Submission
 from tpu_perf.settings import TrainSettings
 
 
@@ -25,11 +25,26 @@ def kaggle(
     seed: int = 0,
     max_minutes: float | None = None,
     transfer: bool = False,
-) -> dict[str, Any]:
-    """Each collection gets a run in `out` and an equal share of `max_minutes`. Resumable."""
-    plans, out = {}, local_path(out)
+) -> Submission:
+    """Train or resume a run for each collection, and write the submission.
+
+    Args:
+        data: The folder of TPUGraphs files. By default they are downloaded.
+        out: Receives a run for each collection, and submission.csv.
+        recipes: The folder with a recipe for each collection, such as tile_xla.toml.
+        seed: For every run.
+        max_minutes: The training time, which the collections share equally.
+        transfer: Score a layout collection that has no train split with the other layout runs.
+
+    Returns:
+        What `submit` returns, and the validation metrics of the `collections`.
+
+    Raises:
+        UserError: As `train` and `submit` do, or if no collection has a train split.
+    """
+    plans, out, data, recipes = {}, local_path(out), data and local_path(data), local_path(recipes)
     for collection in COLLECTIONS:
-        recipe = load_recipe(TrainSettings, Path(recipes) / f"{slug(collection)}.toml")
+        recipe = load_recipe(TrainSettings, recipes / f"{slug(collection)}.toml")
         if data is None or find_files(data, collection, ["train"], optional=["train"])[0]:
             plans[collection] = replace(recipe, collection=(collection,))
         else:
@@ -43,7 +58,6 @@ def kaggle(
         loop = replace(settings.loop, seed=seed, max_minutes=minutes)
         runs[collection] = train(replace(settings, loop=loop), data, out / slug(collection))
     paths = [run["run"] for run in runs.values()]
-    file = out / "submission.csv"
-    submission = hosts.on_leader(submit)(paths, data, file, transfer=transfer)
-    validation = {name: run["collections"][name] for name, run in runs.items()}
-    return submission | {"collections": validation}
+    submission = hosts.on_leader(submit)(paths, data, out / "submission.csv", transfer=transfer)
+    submission["collections"] = {name: run["collections"][name] for name, run in runs.items()}
+    return submission

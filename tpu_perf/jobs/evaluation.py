@@ -3,13 +3,12 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.storage.files import within_limit
+from runkit.storage.files import local_path, within_limit
 from tpu_perf.data.collection import COLLECTIONS, Split, is_searched, kind_of, slug
 from tpu_perf.data.folds import program_of
 from tpu_perf.data.reading.npz import read_npz
@@ -18,6 +17,7 @@ from tpu_perf.distinct import distinct
 from tpu_perf.jobs.own_scores import ScoreSource, one_source
 from tpu_perf.jobs.report import GraphResult, ScoredRows, report
 from tpu_perf.jobs.scoring import Ensemble, Runs, trained_on
+from tpu_perf.results import Evaluation
 
 type RowLists = dict[str, np.ndarray]
 
@@ -30,8 +30,8 @@ def evaluate(
     rows: str | Path | None = None,
     *,
     scores: ScoreSource | None = None,
-) -> dict[str, Any]:
-    """Metrics on the raw rows of a split: for each graph, for each collection and overall.
+) -> Evaluation:
+    """Measure how well runs, or the user's own scores, rank the rows of a split's files.
 
     Args:
         runs: One run, or several to ensemble. A fold scores only the train and valid programs
@@ -42,33 +42,37 @@ def evaluate(
         rows: A JSON file that lists the row numbers to score for each graph of one collection, or
             a folder of such files with names like xla_default.json.
         scores: The user's own, in place of `runs`.
+
+    Returns:
+        The overall metrics, and those of the `collections` and of the `graphs`.
+
+    Raises:
+        UserError: If the split is missing, has no labels, or does not suit the runs or scores.
     """
-    own = one_source(runs, scores)
+    own, data = one_source(runs, scores), data and local_path(data)
     ensemble = None if own else Ensemble.load(runs)
     collections = collections or (own or ensemble).collections  # type: ignore[union-attr]
-    chosen = _rows_by_collection(Path(rows), collections) if rows else dict.fromkeys(collections)
+    chosen = _rows_by_collection(local_path(rows), collections) if rows else {}
     results, paths, simulated = [], [], bool(ensemble and ensemble.simulated)
-    for collection, row_lists in chosen.items():
+    for collection in chosen or dict.fromkeys(collections):
         (files,) = find_files(data, collection, [split])
         if ensemble and kind_of(collection) != ensemble.kind:
             raise UserError(
                 f"{files[0]}: {collection} data, but the run is for {ensemble.kind} data"
             )
         for path in progress_bar(files, desc=f"evaluating {collection}"):
-            fair = _fair_members(ensemble, collection, split, path) if ensemble else None
-            if not (fair or own):
+            eligible = _eligible(ensemble, collection, split, path) if ensemble else None
+            if not (eligible or own):
                 continue
             graph, configs = read_npz(path, kind_of(collection), labelled=True)
             count = len(configs.values)
-            taken = np.arange(count) if row_lists is None else _rows_of(path, row_lists, count)
+            taken = _rows_of(path, chosen[collection], count) if chosen else np.arange(count)
             configs = configs.take(taken)
             if own:
-                first, *others = [own.of(collection, graph.name, count)[taken]]
-            elif fair:
-                first, *others = fair.score_both_ways(
-                    graph, configs.values, is_searched(collection)
-                )
-            scored = ScoredRows(first, configs.seconds, distinct(configs.values).ids, *others)
+                modes = [own.of(collection, graph.name, count)[taken]]
+            elif eligible:
+                modes = eligible.score_both_ways(graph, configs.values, is_searched(collection))
+            scored = ScoredRows(modes[0], configs.seconds, distinct(configs.values).ids, *modes[1:])
             gives_seconds = bool(ensemble and ensemble.gives_seconds)
             results.append(GraphResult.of(collection, graph.name, scored, gives_seconds))
             paths.append(path)
@@ -78,16 +82,19 @@ def evaluate(
     metrics = report(results)
     for entry, path in zip(metrics["graphs"], paths, strict=True):
         entry["file"] = str(path)
-    return metrics | {"split": split, "simulated": simulated}
+    return {**metrics, "split": split, "simulated": simulated}
 
 
-def _fair_members(ensemble: Ensemble, collection: str, split: Split, path: Path) -> Ensemble | None:
-    program, fair = program_of(collection, path.stem), []
-    for member in trained_on(ensemble.members, collection) or ensemble.members:
-        held_out = member.run.description["held_out"]
-        if split == "test" or held_out is None or program in held_out:
-            fair.append(member)
-    return Ensemble(fair) if fair else None
+def _eligible(ensemble: Ensemble, collection: str, split: Split, path: Path) -> Ensemble | None:
+    """Leaves out the folds that trained on this file's program."""
+    members = [
+        member
+        for member in trained_on(ensemble.members, collection) or ensemble.members
+        if (held_out := member.run.description["held_out"]) is None
+        or split == "test"
+        or program_of(collection, path.stem) in held_out
+    ]
+    return Ensemble(members) if members else None
 
 
 def _rows_by_collection(path: Path, collections: Sequence[str]) -> dict[str, RowLists]:

@@ -1,8 +1,6 @@
 """The size of each collection, and plots of its opcodes and runtimes."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -16,6 +14,7 @@ from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.schema import OPCODE_NAMES
 from tpu_perf.data.source import find_files
 from tpu_perf.distinct import distinct
+from tpu_perf.results import Counts
 
 OPCODES_SHOWN = 20
 SECONDS_BINS = np.geomspace(1e-7, 1e3, 301)
@@ -26,34 +25,44 @@ def explore(
     data: str | Path | None = None,
     out: str | Path = "runs/explore",
     collections: tuple[str, ...] = COLLECTIONS,
-) -> dict[str, Any]:
-    """Count every split that is present, and draw one figure per collection into `out`."""
-    sizes, simulated = {}, False
+) -> Counts:
+    """Count what every split that is present holds, and plot its opcodes and runtimes.
+
+    Args:
+        data: The folder of TPUGraphs files. By default they are downloaded.
+        out: The folder that receives a PNG for each collection.
+        collections: Those to look for.
+
+    Returns:
+        Each collection's counts of graphs, nodes and configs, and the path of its `plot`.
+
+    Raises:
+        UserError: If there are no files, or one is damaged.
+    """
+    sizes, simulated, data, out = {}, False, data and local_path(data), local_path(out)
     for collection in collections:
         splits = find_files(data, collection, SPLITS, optional=SPLITS)
         files = [path for split in splits for path in split]
         if not files:
             continue
-        tally, plot = _Tally(), plot_path(local_path(out) / f"{slug(collection)}.png")
+        counts, plot = _Statistics(), plot_path(out / f"{slug(collection)}.png")
         for path in progress_bar(files, desc=f"reading {collection}"):
-            tally.add(path, collection)
-        tally.draw(collection, plot)
-        sizes[collection] = tally.sizes() | {"plot": str(plot)}
-        simulated |= tally.simulated
+            counts.add(path, collection)
+        counts.draw(collection, plot)
+        sizes[collection] = {**counts.sizes(), "plot": str(plot)}
+        simulated |= counts.simulated
     if not sizes:
         raise UserError(f"{data}: has no .npz files of {', '.join(collections)}")
     return {"collections": sizes, "simulated": simulated}
 
 
-@dataclass
-class _Tally:
-    nodes: list[int] = field(default_factory=list)
-    configs: int = 0
-    rows: int = 0
-    simulated: bool = False
-    opcodes: np.ndarray = field(default_factory=lambda: np.zeros(len(OPCODE_NAMES), int))
-    seconds: np.ndarray = field(default_factory=lambda: np.zeros(len(SECONDS_BINS) - 1, int))
-    slowdowns: np.ndarray = field(default_factory=lambda: np.zeros(len(SLOWDOWN_BINS) - 1, int))
+class _Statistics:
+    def __init__(self) -> None:
+        self.nodes: list[int] = []
+        self.configs, self.rows, self.simulated = 0, 0, False
+        self.opcodes = np.zeros(len(OPCODE_NAMES), int)
+        self.seconds = np.zeros(len(SECONDS_BINS) - 1, int)
+        self.slowdowns = np.zeros(len(SLOWDOWN_BINS) - 1, int)
 
     def add(self, path: Path, collection: str) -> None:
         graph, configs = read_npz(path, kind_of(collection))
@@ -67,7 +76,7 @@ class _Tally:
             self.seconds += _histogram(seconds, SECONDS_BINS)
             self.slowdowns += _histogram(seconds / seconds.min() - 1, SLOWDOWN_BINS)
 
-    def sizes(self) -> dict[str, Any]:
+    def sizes(self) -> dict[str, int | str]:
         return {
             "graphs": len(self.nodes),
             "mean_nodes": round(sum(self.nodes) / len(self.nodes)),

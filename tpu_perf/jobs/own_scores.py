@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
+from runkit.storage.files import local_path
 from tpu_perf.data.collection import COLLECTIONS
 from tpu_perf.data.reading.archive import open_archive
 from tpu_perf.data.reading.npz import CONFIGS
@@ -21,7 +22,7 @@ class OwnScores:
         if isinstance(source, Mapping):
             self.name, arrays = "the scores", source
         else:
-            with open_archive(Path(source)) as archive:
+            with open_archive(local_path(source)) as archive:
                 arrays = {key: archive.numbers(key, (CONFIGS,)) for key in archive.names()}
             self.name = str(source)
         self._scores = {key.lower(): np.asarray(array, float) for key, array in arrays.items()}
@@ -37,6 +38,7 @@ class OwnScores:
         return sample_id(collection, name).lower() in self._scores
 
     def of(self, collection: str, name: str, rows: int) -> Scores:
+        """A graph's scores, checked against its number of rows."""
         identifier = sample_id(collection, name)
         if not self.has(collection, name):
             raise UserError(f"{self.name}: no scores for {identifier}; score every graph")

@@ -1,13 +1,14 @@
 """Metrics per graph, per collection and overall."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tpu_perf.data.collection import kind_of
 from tpu_perf.distinct import mean_by_id
-from tpu_perf.ranking.metrics import Metrics, Values, graph_metrics, kendall_tau, mean_metrics
+from tpu_perf.ranking.metrics import Values, graph_metrics, kendall_tau, mean_metrics
+from tpu_perf.results import GraphMetrics, Metrics, Report
 
 
 class ScoredRows(NamedTuple):
@@ -45,35 +46,23 @@ class GraphResult(NamedTuple):
         return cls(collection, name, len(rows.scores), metrics)
 
 
-def _in_both_modes(results: Sequence[GraphResult]) -> Sequence[GraphResult]:
-    """A graph that was scored from the graph alone counts in both kinds of mean."""
-    if not any("graph_only_tau" in result.metrics for result in results):
-        return results
-    copies = {"graph_only_tau": "kendall_tau", "graph_only_distinct_tau": "distinct_tau"}
-    return [
-        r._replace(
-            metrics=r.metrics | {a: r.metrics.get(a, r.metrics[b]) for a, b in copies.items()}
-        )
-        for r in results
-    ]
-
-
-def by_collection(results: Sequence[GraphResult]) -> dict[str, Metrics]:
-    results = _in_both_modes(results)
-    return {
+def report(results: Sequence[GraphResult]) -> Report:
+    """Means over each collection's graphs, and then over the collections, as on Kaggle."""
+    if any("graph_only_tau" in result.metrics for result in results):
+        for *_, metrics in results:  # One scored from the graph alone counts in both kinds of mean.
+            metrics.setdefault("graph_only_tau", metrics["kendall_tau"])
+            metrics.setdefault("graph_only_distinct_tau", metrics["distinct_tau"])
+    collections = {
         collection: mean_metrics([r.metrics for r in results if r.collection == collection])
         for collection in dict.fromkeys(result.collection for result in results)
     }
+    graphs: list[GraphMetrics] = [
+        {"collection": r.collection, "name": r.name, "configs": r.configs, **r.metrics}
+        for r in results
+    ]
+    return {**mean_metrics([*collections.values()]), "collections": collections, "graphs": graphs}
 
 
 def overall(results: Sequence[GraphResult]) -> Metrics:
-    """As on Kaggle, each collection counts once."""
-    return mean_metrics(list(by_collection(results).values()))
-
-
-def report(results: Sequence[GraphResult]) -> dict[str, Any]:
-    graphs = [
-        {"collection": r.collection, "name": r.name, "configs": r.configs, **r.metrics}
-        for r in _in_both_modes(results)
-    ]
-    return {**overall(results), "collections": by_collection(results), "graphs": graphs}
+    """Only the report's overall means."""
+    return mean_metrics([*report(results)["collections"].values()])

@@ -10,6 +10,7 @@ import numpy as np
 
 from runkit.errors import UserError
 from runkit.settings import parse
+from runkit.storage.files import local_path
 from runkit.storage.rundir import MANIFEST, Record, RunDirectory
 from tpu_perf.data.collection import kind_of
 from tpu_perf.data.graph import Graph, Kind
@@ -21,6 +22,7 @@ from tpu_perf.model.grouped.frequency import shows_a_search
 from tpu_perf.model.grouped.groups import Groups
 from tpu_perf.model.grouped.table import CostTable, Trust
 from tpu_perf.model.network import Network, trainable
+from tpu_perf.results import Prediction
 from tpu_perf.settings import TrainSettings
 
 SYSTEM = "tpu_perf"
@@ -40,7 +42,7 @@ class Ranker:
 
     @classmethod
     def load(cls, path: str | Path) -> "Ranker":
-        run = RunDirectory.open(Path(path), SYSTEM)
+        run = RunDirectory.open(local_path(path), SYSTEM)
         settings = parse(TrainSettings, run.description["settings"], run.path / MANIFEST)
         network = Network(kind_of(settings.collection[0]), settings.model)
         params = jax.device_put(run.best_params(trainable(network.initial_params))["network"])
@@ -85,7 +87,7 @@ def trust_in(best_record: Record) -> Trust:
 
 def load_rankers(runs: Runs) -> list[Ranker]:
     """A cross-validation folder stands for all of its folds."""
-    paths = [Path(runs)] if isinstance(runs, str | Path) else [Path(run) for run in runs]
+    paths = [local_path(run) for run in ([runs] if isinstance(runs, str | Path) else runs)]
     if not paths:
         raise UserError("--run needs at least one run directory")
     return [Ranker.load(run) for path in paths for run in sorted(path.glob("fold-*")) or [path]]
@@ -96,7 +98,7 @@ def trained_on(rankers: Sequence[Ranker], collection: str) -> list[Ranker]:
 
 
 class Ensemble:
-    """One or more runs for the same kind of data."""
+    """One or more runs for the same kind of data. `load` it once to score many files."""
 
     def __init__(self, members: Sequence[Ranker]) -> None:
         self.members, self.kind = members, members[0].kind
@@ -111,6 +113,14 @@ class Ensemble:
 
     @classmethod
     def load(cls, runs: Runs) -> "Ensemble":
+        """Read trained runs.
+
+        Args:
+            runs: One run directory, several, or a folder of cross-validation folds.
+
+        Raises:
+            UserError: If one is not a run with weights, or they mix tile and layout.
+        """
         return cls(load_rankers(runs))
 
     @property
@@ -144,22 +154,34 @@ class Ensemble:
         modes = [True, False] if frequency and self.uses_frequency(graph) else [False]
         return [self.score(graph, configs, mode) for mode in modes]
 
-    def predict(self, file: str | Path, graph_only: bool = False) -> dict[str, Any]:
+    def predict(self, file: str | Path, graph_only: bool = False) -> Prediction:
+        """Score every config of a file. The arguments, result and errors are `predict`'s."""
         graph, configs = read_npz(file, self.kind)
         frequency = self.allows_frequency(graph_only) and self.uses_frequency(graph)
         scores = self.score(graph, configs.values, frequency)
-        result = {
+        result: Prediction = {
             "scores": scores.tolist(),
             "ranking": np.argsort(scores, kind="stable").tolist(),
             "used_frequency": frequency or any(member.needs_frequency for member in self.members),
             "simulated": self.simulated or graph.simulated,
         }
-        return result | ({"runtime_seconds": np.exp(scores).tolist()} if self.gives_seconds else {})
+        if self.gives_seconds:
+            result["runtime_seconds"] = np.exp(scores).tolist()
+        return result
 
 
-def predict(runs: Runs, file: str | Path, graph_only: bool = False) -> dict[str, Any]:
-    """`scores` for each row of the file, lower being faster, and the rows' `ranking`.
+def predict(runs: Runs, file: str | Path, graph_only: bool = False) -> Prediction:
+    """Score every config of one file.
 
-    A run that learned frequencies uses them if the file comes from a search, unless `graph_only`.
+    Args:
+        runs: One run, or several to ensemble.
+        file: A TPUGraphs file, with or without labels.
+        graph_only: Do not use how often each option occurs in a file that comes from a search.
+
+    Returns:
+        `scores`, one for each row and lower for a faster one, and the rows' `ranking`.
+
+    Raises:
+        UserError: If a run or the file cannot be read, or they are of different kinds.
     """
     return Ensemble.load(runs).predict(file, graph_only)

@@ -2,25 +2,21 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
+from runkit.storage.files import local_path
 from runkit.storage.outputs import output_path
 from tpu_perf.data.collection import COLLECTIONS, is_searched, kind_of
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.source import find_files
 from tpu_perf.jobs.own_scores import ScoreSource, one_source
 from tpu_perf.jobs.scoring import Ensemble, Ranker, Runs, load_rankers, trained_on
-from tpu_perf.ranking.kaggle_csv import (
-    collection_of,
-    is_submission,
-    read_sample_ids,
-    sample_id,
-    write_submission,
-)
+from tpu_perf.ranking import kaggle_csv
+from tpu_perf.ranking.kaggle_csv import collection_of, sample_id
+from tpu_perf.results import Submission
 
 SAMPLE = "sample_submission.csv"
 
@@ -33,29 +29,40 @@ def submit(
     transfer: bool = False,
     sample: str | Path | None = None,
     scores: ScoreSource | None = None,
-) -> dict[str, Any]:
-    """Write a row for each test graph that has a run. Runs of one collection are ensembled.
+) -> Submission:
+    """Write a Kaggle CSV, with a row for each test graph that has a run or scores.
 
-    With `transfer`, a layout collection that has no run is scored by the other layout runs.
-    `scores` are the user's own, in place of `runs`. The result lists the collections and sample IDs
-    left without a prediction.
+    Args:
+        runs: Those of one collection are ensembled.
+        data: The folder of TPUGraphs files. By default they are downloaded.
+        out: The CSV file.
+        transfer: Score a layout collection that has no run with the other layout runs.
+        sample: Kaggle's sample, whose IDs are checked off. By default, the one in `data`.
+        scores: The user's own, in place of `runs`.
+
+    Returns:
+        The number of `rows`, and the `missing_collections` and `missing_ids` that have none.
+
+    Raises:
+        UserError: If no graph can be scored, or `out` holds something other than a submission.
     """
-    sample = Path(sample) if sample else _find_sample(data)
-    out = output_path(out, "a submission", is_submission, inputs=[sample])
+    data = data and local_path(data)
+    sample = local_path(sample) if sample else _find_sample(data)
+    out = output_path(out, "a submission", kaggle_csv.is_submission, inputs=[sample])
     own = one_source(runs, scores)
     rankers = [] if own else load_rankers(runs)
-    expected = read_sample_ids(sample) if sample else []
+    expected = kaggle_csv.read_sample_ids(sample) if sample else []
 
     rankings: dict[str, np.ndarray] = {}
     missing: dict[str, str] = {}
     scored_by, unscored, simulated = {}, [], False
     for collection in COLLECTIONS:
-        members = trained_on(rankers, collection) or (_stand_ins(rankers, collection) * transfer)
+        members = trained_on(rankers, collection) or _transfer_runs(rankers, collection) * transfer
         covered = collection in own.collections if own else bool(members)
         needed = covered or data is not None  # Never download a collection only to skip it.
         files = find_files(data, collection, ["test"], optional=["test"])[0] if needed else []
         if not covered:
-            hint = " (--transfer would use another)" * bool(_stand_ins(rankers, collection))
+            hint = " (--transfer would use another)" * bool(_transfer_runs(rankers, collection))
             missing[collection] = "no scores for it" if own else "no run for it" + hint
             unscored += [sample_id(collection, path.stem) for path in files]
             continue
@@ -79,11 +86,9 @@ def submit(
         covers = "these scores cover" if own else "these runs trained on"
         raise UserError(f"{data}: has no test files for the collections that {covers}")
 
-    write_submission(out, rankings)
-    written = {key.lower() for key in rankings}
-    missing_ids = list(
-        {key.lower(): key for key in expected + unscored if key.lower() not in written}.values()
-    )
+    kaggle_csv.write_submission(out, rankings)
+    written, wanted = set(map(str.lower, rankings)), {x.lower(): x for x in expected + unscored}
+    missing_ids = [identifier for key, identifier in wanted.items() if key not in written]
     _say_what_is_missing(missing, missing_ids)
     return {
         "out": str(out),
@@ -95,7 +100,7 @@ def submit(
     }
 
 
-def _stand_ins(rankers: list[Ranker], collection: str) -> list[Ranker]:
+def _transfer_runs(rankers: list[Ranker], collection: str) -> list[Ranker]:
     """Layout runs, and of those the ones whose candidates came from the same search, if any."""
     layout = [ranker for ranker in rankers if ranker.kind == kind_of(collection) == "layout"]
     search = collection.rpartition(":")[2]

@@ -16,7 +16,7 @@ type Sizes = Int[np.ndarray, " arrays"]
 MAX_PLANNED = 4
 HEADROOM = 1.05
 TOLERATED_WASTE = 2
-CHEAP = 800_000
+NEGLIGIBLE_WORK = 800_000
 """Below this much work, compiling another program costs more than padding ever will."""
 
 
@@ -52,7 +52,7 @@ def stack(blocks: Sequence[Any], sizes: Sizes) -> Any:
 def plan(samples: Sequence[Sizes], work: Sequence[int]) -> list[Sizes]:
     """A few nested shapes, smallest first, with room for blocks like the samples."""
     sizes = np.array(samples)
-    totals = np.maximum(work, CHEAP)
+    totals = np.maximum(work, NEGLIGIBLE_WORK)
     ratio = max(TOLERATED_WASTE, (totals.max() / totals.min()) ** (1 / MAX_PLANNED))
     limits = totals.max() / ratio ** np.arange(MAX_PLANNED)[::-1]
     largest = [sizes[totals <= limit].max(axis=0) for limit in limits if limit >= totals.min()]
@@ -74,6 +74,7 @@ class GrowingShapes:
         self.shapes = list(shapes)
 
     def choose(self, sizes: Sizes) -> Sizes:
+        """The smallest known shape that holds `sizes` with little waste, or else a new one."""
         own = _round_up(sizes)
         affordable = [s for s in self.shapes if s.sum() <= 2 * TOLERATED_WASTE * own.sum()]
         if holding := [shape for shape in affordable if (shape >= sizes).all()]:

@@ -11,7 +11,7 @@ from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph
 from tpu_perf.distinct import distinct
 from tpu_perf.model.features import Features, join, node_features, stored_features
-from tpu_perf.model.layers import Hidden, MessagePassing, States, normalise, random_param
+from tpu_perf.model.layers import Dense, MessagePassing, States, random_param, rms_norm
 from tpu_perf.model.states import Neighbours, Round, refine
 from tpu_perf.settings import ModelSettings
 
@@ -56,7 +56,7 @@ class ContextEncoder(nnx.Module):
     def __init__(self, like: Context, settings: ModelSettings, rng: np.random.Generator) -> None:
         # A small start: an opcode that training never meets then adds little noise.
         self.opcodes = random_param(rng, (len(schema.OPCODE_NAMES), OPCODE_WIDTH), 0.1)
-        self.input = Hidden(OPCODE_WIDTH + like.features.shape[1], settings.width, settings, rng)
+        self.input = Dense(OPCODE_WIDTH + like.features.shape[1], settings.width, settings, rng)
         self.rounds = nnx.List([MessagePassing(settings, rng) for _ in like.rounds])
 
     def __call__(self, context: Context) -> States:
@@ -64,4 +64,4 @@ class ContextEncoder(nnx.Module):
         states = self.input(jnp.concatenate([embedded, context.features], axis=1))
         for layer, graph in zip(self.rounds, context.rounds, strict=True):
             states = layer(states, graph)
-        return normalise(states)
+        return rms_norm(states)

@@ -22,6 +22,7 @@ _COLUMN_SCALES[_FLAGS_AND_AXES] = 1 / 2
 
 
 def join(*columns: np.ndarray) -> Features:
+    """Columns and matrices side by side, in float32."""
     return np.column_stack(columns).astype(np.float32, copy=False)
 
 

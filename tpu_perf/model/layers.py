@@ -18,7 +18,7 @@ def random_param(rng: np.random.Generator, shape: tuple[int, ...], scale: float)
     return nnx.Param(rng.normal(0, scale, shape).astype(np.float32))
 
 
-class Hidden(nnx.Module):
+class Dense(nnx.Module):
     """A linear layer at the device's default precision, which on a TPU is bfloat16."""
 
     def __init__(
@@ -46,8 +46,13 @@ class Head(nnx.Module):
         return jnp.matmul(jax.nn.silu(hidden), self.output[...], precision="highest")
 
 
-def normalise(x: States) -> States:
+def rms_norm(x: States) -> States:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-4)
+
+
+def soft_exp(x: Array, power: int = 4) -> Array:
+    """Like exp near 0, but with polynomial tails: a cost that falls to nothing can recover."""
+    return jnp.exp(power * jnp.arcsinh(x / power))
 
 
 class MessagePassing(nnx.Module):
@@ -62,14 +67,14 @@ class MessagePassing(nnx.Module):
     def __init__(self, settings: ModelSettings, rng: np.random.Generator) -> None:
         width = settings.width
         self.kind = settings.layer
-        self.message = Hidden(width, DIRECTIONS * width, settings, rng)
-        self.own = Hidden(width, width, settings, rng)
-        self.update = Hidden(width, width, settings, rng)
+        self.message = Dense(width, DIRECTIONS * width, settings, rng)
+        self.own = Dense(width, width, settings, rng)
+        self.update = Dense(width, width, settings, rng)
         if self.kind == "attention":
             self.attention = random_param(rng, (2, DIRECTIONS, width), width**-0.5)
 
     def __call__(self, states: States, graph: Round) -> States:
-        inputs = normalise(states)
+        inputs = rms_norm(states)
         messages = self.message(inputs).reshape(len(states), DIRECTIONS, -1)
         slots = DIRECTIONS * len(graph.own)
         sent = messages.reshape(DIRECTIONS * len(states), -1)[graph.senders]

@@ -24,6 +24,8 @@ def trainable(network_params: Any) -> dict[str, Any]:
 
 
 class Network:
+    """Chooses the encoder and the module that suit a kind of data and the settings."""
+
     def __init__(self, kind: Kind, settings: ModelSettings, seed: int = 0) -> None:
         self.kind, self.settings = kind, settings
         self.is_grouped = kind == "layout" and settings.network == "groups"

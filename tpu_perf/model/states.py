@@ -2,6 +2,7 @@
 
 A node's vector after a round depends only on its own state and on the states that reach it from
 each direction. Wherever those agree, in another config or at another node, the vector is the same.
+The numbering is a step of Weisfeiler-Lehman colour refinement.
 """
 
 from functools import cached_property
@@ -60,10 +61,10 @@ class Neighbours:
         return np.flatnonzero(reached)
 
     @cached_property
-    def mixing(self) -> sparse.csr_array:
-        """Sums the codes of a node and its senders, with a multiplier for each direction."""
+    def hash_matrix(self) -> sparse.csr_array:
+        """Sums the hashes of a node and its senders, with a multiplier for each direction."""
         every = np.arange(len(self.degrees))
-        multipliers = _codes(np.arange(-DIRECTIONS - 2, -1)) | np.uint64(1)
+        multipliers = _hashes(np.arange(-DIRECTIONS - 2, -1)) | np.uint64(1)
         weights = multipliers[np.r_[self.directions, np.full(len(every), DIRECTIONS)]]
         ends = np.r_[self.receivers, every], np.r_[self.senders, every]
         return sparse.csr_array((weights, ends), shape=(len(every), len(every)))
@@ -85,8 +86,8 @@ def refine(
     For GCN, states must tell nodes of different degrees apart. Two states are taken as equal when
     their 64-bit keys are; among a million states a false match has odds below one in a million.
     """
-    mixing = neighbours.mixing if nodes is None else neighbours.mixing[nodes]
-    keys = mixing @ _codes(np.arange(states.max() + 1))[states]
+    hash_matrix = neighbours.hash_matrix if nodes is None else neighbours.hash_matrix[nodes]
+    keys = hash_matrix @ _hashes(np.arange(states.max() + 1))[states]
     ids, examples = distinct(keys.ravel())
     rows, configs = np.divmod(examples, keys.shape[1])
     at = rows if nodes is None else nodes[rows]
@@ -102,9 +103,9 @@ def refine(
     )
 
 
-def _codes(numbers: np.ndarray) -> UInt64[np.ndarray, " numbers"]:
-    """A fixed pseudo-random code for each number: the SplitMix64 generator."""
-    codes = (numbers + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+def _hashes(numbers: np.ndarray) -> UInt64[np.ndarray, " numbers"]:
+    """A fixed pseudo-random hash for each number: the SplitMix64 generator."""
+    hashes = (numbers + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        codes = (codes ^ codes >> np.uint64(shift)) * np.uint64(multiplier)
-    return codes
+        hashes = (hashes ^ hashes >> np.uint64(shift)) * np.uint64(multiplier)
+    return hashes

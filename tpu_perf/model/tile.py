@@ -12,7 +12,7 @@ from tpu_perf.data import schema
 from tpu_perf.data.graph import Graph
 from tpu_perf.model.context import Context, ContextEncoder, number_context
 from tpu_perf.model.features import Features, join, signed_log, transfer_seconds
-from tpu_perf.model.layers import Head, Hidden, normalise
+from tpu_perf.model.layers import Dense, Head, rms_norm
 from tpu_perf.settings import ModelSettings
 
 MAX_CONFIGS = 1 << 15
@@ -88,9 +88,9 @@ class TileNetwork(nnx.Module):
     def __init__(self, like: TileBlock, settings: ModelSettings, rng: np.random.Generator) -> None:
         width = 2 * settings.width
         self.context = ContextEncoder(like.context, settings, rng)
-        self.kernel = Hidden(2 * settings.width + 1, width, settings, rng)
-        self.config = Hidden(like.configs.shape[1], width, settings, rng)
-        self.layers = nnx.List([Hidden(width, width, settings, rng) for _ in range(2)])
+        self.kernel = Dense(2 * settings.width + 1, width, settings, rng)
+        self.config = Dense(like.configs.shape[1], width, settings, rng)
+        self.layers = nnx.List([Dense(width, width, settings, rng) for _ in range(2)])
         self.head = Head(width, rng)
 
     def __call__(self, block: TileBlock) -> Float[Array, " configs"]:
@@ -102,5 +102,5 @@ class TileNetwork(nnx.Module):
         kernel = self.kernel(jnp.concatenate([mean, peak, jnp.log(count)[None]]))
         hidden = kernel + self.config(jnp.asarray(block.configs))
         for layer in self.layers:
-            hidden += layer(jax.nn.silu(normalise(hidden)))
+            hidden += layer(jax.nn.silu(rms_norm(hidden)))
         return block.log_seconds + self.head(hidden)

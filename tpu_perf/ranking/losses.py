@@ -39,11 +39,11 @@ def graph_loss(
     """
     if name == "mse":
         return rax.pointwise_mse_loss(scores, labels.log_seconds, where=labels.is_config)
-    merits = _as_lists(-sharpness * _standardise(scores, labels.is_config))
+    logits = _as_lists(-sharpness * _standardise(scores, labels.is_config))
     speed, where = _as_lists(-labels.ranks), _as_lists(labels.is_config)
     if name == "hinge":
-        return rax.pairwise_hinge_loss(merits, speed, where=where)
-    return rax.listmle_loss(merits, speed, where=where, reduce_fn=jnp.sum) / where.sum()
+        return rax.pairwise_hinge_loss(logits, speed, where=where)
+    return rax.listmle_loss(logits, speed, where=where, reduce_fn=jnp.sum) / where.sum()
 
 
 def _standardise(scores: Array, where: np.ndarray) -> Array:

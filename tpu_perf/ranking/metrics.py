@@ -1,15 +1,16 @@
 """How well scores rank one graph's configs. Lower scores and lower runtimes are faster."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Float
 from scipy import stats
 
 from tpu_perf.data.graph import Kind
+from tpu_perf.results import Metrics
 
 type Values = Float[np.ndarray, " configs"]
-type Metrics = dict[str, float | None]
 
 
 def kendall_tau(scores: Values, runtimes: Values) -> float | None:
@@ -55,13 +56,13 @@ def graph_metrics(kind: Kind, scores: Values, runtimes: Values) -> Metrics:
     }
 
 
-def mean_metrics(items: Sequence[Metrics]) -> Metrics:
+def mean_metrics(items: Sequence[Mapping[str, Any]]) -> Metrics:
     """Each item counts once, in every metric that is defined for it."""
-    means: Metrics = {}
+    means = {}
     for name in items[0]:
         values = [value for item in items if (value := item.get(name)) is not None]
         means[name] = sum(values) / len(values) if values else None
-    return means
+    return cast(Metrics, means)
 
 
 def _unequal_pairs(values: np.ndarray) -> float:

@@ -8,15 +8,15 @@ from matplotlib.figure import Figure
 from scipy import optimize, stats
 
 from runkit.errors import UserError
-from runkit.storage.files import replacing
+from runkit.storage.files import local_path, replacing
 from runkit.storage.outputs import plot_path
-from runkit.storage.rundir import Record
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.distinct import distinct, mean_by_id
 from tpu_perf.jobs.own_scores import OwnScores, ScoreSource, one_source
 from tpu_perf.jobs.report import GraphResult, ScoredRows
 from tpu_perf.jobs.scoring import Ensemble, Runs
 from tpu_perf.model.grouped.groups import Groups
+from tpu_perf.results import Analysis, GroupError
 
 CONFIGS_USED, PAIRS, CELLS = 20_000, 50_000, 10_000_000
 GROUPS_FITTED, GROUPS_DRAWN = 100, 10
@@ -29,7 +29,7 @@ def analyse(
     scores: ScoreSource | None = None,
     picture: str | Path | None = None,
     graph_only: bool = False,
-) -> Record:
+) -> Analysis:
     """Fit the chance that two configs are misordered as a sum over the groups that they differ in.
 
     Args:
@@ -43,13 +43,17 @@ def analyse(
         The file's metrics, and `groups`, worst first. Their `share`s of the misordered pairs add
         up to 1 with `unexplained`. Each has the `layouts` of its worst option, and that option's
         `bias`: the share of its pairs in which it is wrongly called slower, less wrongly faster.
+
+    Raises:
+        UserError: If the file has no labels, or the runs or scores do not suit it.
     """
-    picture = picture and plot_path(picture, inputs=[file])
+    file = local_path(file)
+    plot = plot_path(picture, inputs=[file]) if picture else None
     own = one_source(runs, scores)
     graph, configs = read_npz(file, "layout", labelled=True)
     simulated = graph.simulated
     if own:
-        predicted = own.of(_collection_in(own, Path(file)), graph.name, len(configs.values))
+        predicted = own.of(_collection_in(own, file), graph.name, len(configs.values))
     else:
         ensemble = Ensemble.load(runs)
         if ensemble.kind != "layout":
@@ -58,23 +62,23 @@ def analyse(
         simulated |= ensemble.simulated
 
     ids, examples = distinct(configs.values)
-    metrics = GraphResult.of(
-        "layout", "", ScoredRows(predicted, configs.seconds, ids), False
-    ).metrics
+    scored = ScoredRows(predicted, configs.seconds, ids)
     used = np.random.default_rng(0).permutation(len(examples))[:CONFIGS_USED]
     merged = predicted[examples], mean_by_id(configs.seconds, ids)
     ranks = np.array([stats.rankdata(column[used]) / len(used) for column in merged])
-    groups = _blamed(Groups(graph), configs.values[examples[used]], ranks)
-    result = metrics | {
+    groups = _errors_by_group(Groups(graph), configs.values[examples[used]], ranks)
+    result: Analysis = {
+        **GraphResult.of("layout", "", scored, gives_seconds=False).metrics,
         "name": graph.name,
         "groups": groups,
         "unexplained": 1.0 - sum(group["share"] for group in groups),
         "simulated": simulated,
+        "picture": str(plot) if plot else None,
     }
-    if picture:
-        with replacing(Path(picture)) as partial:
+    if plot:
+        with replacing(plot) as partial:
             _draw(result, ranks).savefig(partial, format="png", dpi=110)
-    return result | {"picture": picture and str(picture)}
+    return result
 
 
 def _collection_in(own: OwnScores, file: Path) -> str:
@@ -86,9 +90,9 @@ def _collection_in(own: OwnScores, file: Path) -> str:
     return (by_folder or found)[0]
 
 
-def _blamed(
+def _errors_by_group(
     groups: Groups, configs: np.ndarray, ranks: Float[np.ndarray, "2 configs"]
-) -> list[Record]:
+) -> list[GroupError]:
     """`ranks` are the predicted and the measured."""
     count = min(PAIRS, CELLS // len(groups.sizes))
     pairs = np.random.default_rng(0).integers(len(configs), size=(2, count))
@@ -99,22 +103,22 @@ def _blamed(
         return []
     first, second = (groups.starts + configs[:, groups.leaders])[pairs]
     differs = first != second
-    suspects = np.argsort(-(errors - errors.mean()) @ differs)[:GROUPS_FITTED]
-    rates = optimize.nnls(np.c_[differs[:, suspects], np.ones(count)], errors)[0][:-1]
-    shares = rates * differs[:, suspects].mean(axis=0) / errors.mean()
+    candidates = np.argsort(-(errors - errors.mean()) @ differs)[:GROUPS_FITTED]
+    rates = optimize.nnls(np.c_[differs[:, candidates], np.ones(count)], errors)[0][:-1]
+    shares = rates * differs[:, candidates].mean(axis=0) / errors.mean()
 
     signed = groups.indicators(first) - groups.indicators(second)
     biases, appearances = too_slow @ signed, abs(signed).sum(axis=0)
     worst = np.lexsort([-abs(biases), groups.owners])[groups.starts]
+    places, bias = worst - groups.starts, (biases / appearances.clip(1))[worst].tolist()
     return [
-        groups.described(group, worst[group] - groups.starts[group])
-        | {"share": float(share), "bias": float(biases[worst[group]] / appearances[worst[group]])}
-        for share, group in sorted(zip(shares, suspects, strict=True), reverse=True)
+        {**groups.described(group, places[group]), "share": float(share), "bias": bias[group]}
+        for share, group in sorted(zip(shares, candidates, strict=True), reverse=True)
         if share > 0 and appearances[worst[group]]
     ]
 
 
-def _draw(result: Record, ranks: Float[np.ndarray, "2 configs"]) -> Figure:
+def _draw(result: Analysis, ranks: Float[np.ndarray, "2 configs"]) -> Figure:
     figure = Figure(figsize=(11, 4.2), layout="constrained")
     figure.suptitle(result["name"][:60] + " (simulated)" * result["simulated"], parse_math=False)
     scatter, bars = figure.subplots(1, 2)

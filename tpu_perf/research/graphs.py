@@ -79,7 +79,7 @@ def graph_batches(
     configs: int = 32,
     seed: int = 0,
 ) -> Iterator[jraph.GraphsTuple]:
-    """Endless random batches from a labelled split. The last graph of each is jraph's padding.
+    """Draw random batches from a labelled split.
 
     Args:
         collection: Such as "layout:xla:default".
@@ -88,6 +88,12 @@ def graph_batches(
         graphs: The real graphs in a batch.
         configs: The configs of each. `is_config` is false where a graph has too few.
         seed: The same seed gives the same batches.
+
+    Returns:
+        An endless iterator. The last graph of each batch is jraph's padding.
+
+    Raises:
+        UserError: If the batch's shape is out of range, or the split is missing or has no labels.
     """
     check_batch_shape(graphs, configs)
     prepared, _ = prepare(collection, split, *find_files(data, collection, [split]))

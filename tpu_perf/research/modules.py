@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,9 @@ from runkit.distributed import hosts
 from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
-from runkit.settings import LoopSettings, as_plain, checked
-from runkit.storage.rundir import Record, RunDirectory
+from runkit.settings import LoopSettings, as_plain, checked, defaults_of
+from runkit.storage.files import local_path
+from runkit.storage.rundir import RunDirectory
 from tpu_perf.data.collection import Split, kind_of
 from tpu_perf.data.dataset import Dataset
 from tpu_perf.data.graph import Graph
@@ -29,10 +30,11 @@ from tpu_perf.data.source import find_files
 from tpu_perf.jobs.report import GraphResult, overall, report
 from tpu_perf.jobs.scorer import Scores
 from tpu_perf.jobs.training.run import MIN_STEPS, digest_of
-from tpu_perf.jobs.training.validation import result_of, with_sound_labels
+from tpu_perf.jobs.training.validation import result_of, with_reliable_labels
 from tpu_perf.ranking.kaggle_csv import sample_id
 from tpu_perf.ranking.losses import Labels, graph_loss
 from tpu_perf.research.graphs import as_graphs_tuple, check_batch_shape, draw_batch, padded
+from tpu_perf.results import Training
 
 SYSTEM = "tpu_perf.research"
 
@@ -56,7 +58,7 @@ def train_module(
     graphs: int = 4,
     configs: int = 32,
     extend: bool = False,
-) -> Record:
+) -> Training:
     """Train or resume a module, and leave in it the weights that validated best.
 
     Args:
@@ -73,6 +75,9 @@ def train_module(
 
     Returns:
         Metrics on up to 1,024 distinct configs of each validation graph.
+
+    Raises:
+        UserError: If the module's scores have the wrong shape, or `out` holds a different run.
     """
     check_batch_shape(graphs, configs)
     loop = checked(loop)
@@ -110,14 +115,14 @@ def train_module(
             found.append(result_of(graph, [(block, [scores])], gives_seconds=False))
         return found
 
-    sound = with_sound_labels(dataset.valid)
+    reliable = with_reliable_labels(dataset.valid)
     task = Task(
         title=f"{type(module).__name__} on {collection}" + " (simulated)" * dataset.simulated,
         params=params,
         loss=batch_loss,
         batch=batch,
-        validate=lambda params: overall(results(params, sound or dataset.valid)),
-        merit=lambda metrics: metrics["kendall_tau"] if sound else None,
+        validate=lambda params: overall(results(params, reliable or dataset.valid)),
+        merit=lambda metrics: metrics["kendall_tau"] if reliable else None,
     )
     # An edit to the module or the loss must not be answered with the old run's figures.
     program = jax.jit(batch_loss).lower(params, batch(0)).as_text()
@@ -129,11 +134,15 @@ def train_module(
     }
     if loop.steps is None and loop.max_minutes is None:
         loop = replace(loop, steps=MIN_STEPS)
-    with RunDirectory.claim(Path(out), SYSTEM, description, extend=extend) as run:
-        if (summary := run.summary()) is None:
-            outcome = fit(task, loop, run, mesh) | {"simulated": dataset.simulated}
-            summary = report(results(run.best_params(params), dataset.valid)) | outcome
-            run.finish(summary)
+
+    def trained() -> Training:
+        outcome = fit(task, loop, run, mesh)
+        metrics = report(results(run.best_params(params), dataset.valid))
+        return cast(Training, {**metrics, **outcome, "simulated": dataset.simulated})
+
+    path, defaults = local_path(out), {"settings": {"loop": defaults_of(LoopSettings)}}
+    with RunDirectory.claim(path, SYSTEM, description, defaults=defaults, extend=extend) as run:
+        summary = run.once(trained)
         nnx.update(module, jax.device_put(run.best_params(params)))
     return summary | {"run": str(out)}
 
@@ -146,9 +155,20 @@ def score_split(
     *,
     configs: int = 32,
 ) -> dict[str, Scores]:
-    """A score for each row of each file, by Kaggle ID: the `scores` of `evaluate` and `submit`.
+    """Score every row of every file in a split.
 
-    The module sees `configs` configs at a time.
+    Args:
+        module: As for `train_module`.
+        collection: Such as "layout:xla:default".
+        data: The folder of TPUGraphs files. By default they are downloaded.
+        split: It needs no labels.
+        configs: How many the module sees at a time.
+
+    Returns:
+        An array for each Kaggle ID: the `scores` of `evaluate`, `analyse` and `submit`.
+
+    Raises:
+        UserError: If the split is missing, or the module's scores have the wrong shape.
     """
     check_batch_shape(1, configs)
     scores = {}

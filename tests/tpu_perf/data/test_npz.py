@@ -1,7 +1,13 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from tests.helpers import files_of, rewrite
+from tests.tpu_perf.examples import seeded
 from tpu_perf.api import UserError, read_npz
 from tpu_perf.data import schema
 from tpu_perf.data.reading import archive, npz
@@ -38,20 +44,51 @@ def test_opcode_numbers_are_upstreams():
     assert [schema.OPCODE[name] for name in names] == [26, 34, 63, 75, 98, 120]
 
 
-def test_frequency_counts_raw_rows_across_chunks(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "CHUNK_BYTES", 1)
-    rows = np.r_[np.zeros(50, int), np.arange(96)]
-    take = {key: lambda x: x[rows] for key in ("node_config_feat", "config_runtime")}
-    path = rewrite(source, tmp_path / "repeats.npz", **take)
-    options, stored = read_npz(path)[0].options, np.load(path)["node_config_feat"]
-    expected = (stored[:, options.owners] == options.layouts).all(axis=2).mean(axis=0)
-    np.testing.assert_allclose(options.frequency, expected, rtol=1e-6)
+@st.composite
+def files(draw):
+    """The arrays of a small layout or tile file, in any order in memory and any type that fits."""
+
+    def numbers(shape, low, high, dtypes=("i1", "<i8", ">i4", "f4", "f8")):
+        dtype = draw(st.sampled_from(dtypes))
+        values = draw(arrays(np.int64, shape, elements=st.integers(low, high)))
+        return values.astype(dtype, order=draw(st.sampled_from("CF")))
+
+    nodes, rows, edges = draw(st.integers(1, 4)), draw(st.integers(1, 9)), draw(st.integers(0, 5))
+    stored = {
+        "node_feat": numbers((nodes, 140), 0, 100),
+        "node_opcode": numbers(nodes, 0, 120),
+        "edge_index": numbers((edges, 2), 0, nodes - 1),
+        "config_runtime": numbers(rows, 1, 2**62, ["i8", "u8"]),
+    }
+    if draw(st.booleans()):
+        normalizers = {"config_runtime_normalizers": numbers(rows, 1, 100)}
+        return stored | normalizers | {"config_feat": numbers((rows, 24), 0, 100)}
+    ids = np.array(draw(st.lists(st.integers(0, nodes - 1), min_size=1, unique=True)))
+    layouts = numbers((3, len(ids), 18), -1, 5)[numbers(rows, 0, 2, [int])]
+    layouts = np.asarray(layouts, order=draw(st.sampled_from("CF")))
+    return stored | {"node_config_ids": ids, "node_config_feat": layouts}
 
 
-@pytest.mark.parametrize("convert", [np.asfortranarray, np.int8, np.float64])
-def test_other_encodings_read_alike(source, tmp_path, convert):
-    path = rewrite(source, tmp_path / "other.npz", node_config_feat=convert, node_feat=np.float64)
-    assert np.array_equal(expanded(*read_npz(path)), expanded(*read_npz(source)))
+@seeded
+@given(files(), st.sampled_from([np.savez, np.savez_compressed]), st.sampled_from([1, 300, 10**6]))
+def test_any_file_reads_as_numpy_loads_it(tmp_path_factory, written, save, chunk_bytes):
+    save(path := tmp_path_factory.getbasetemp() / "hypothesis.npz", **written)
+    with patch.object(archive, "CHUNK_BYTES", chunk_bytes):
+        graph, configs = read_npz(path)
+    with np.load(path) as stored:
+        assert np.array_equal(graph.features[:, :134], stored["node_feat"][:, :134])
+        assert np.array_equal(graph.opcodes, stored["node_opcode"])
+        assert np.array_equal(graph.edges, stored["edge_index"])
+        assert configs.runtimes.tolist() == stored["config_runtime"].tolist()
+        if options := graph.options:
+            assert np.array_equal(options.nodes, stored["node_config_ids"])
+            layouts = stored["node_config_feat"]
+            assert np.array_equal(expanded(graph, configs), layouts)
+            shares = (layouts[:, options.owners] == options.layouts).all(axis=2).mean(axis=0)
+            np.testing.assert_allclose(options.frequency, shares, rtol=1e-6)
+        else:
+            assert np.array_equal(configs.values, stored["config_feat"])
+            assert np.array_equal(configs.normalizers, stored["config_runtime_normalizers"])
 
 
 def test_an_unknown_opcode_is_ordinary(source, tmp_path):

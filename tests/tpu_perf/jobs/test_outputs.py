@@ -30,5 +30,5 @@ def test_only_a_commands_own_output_is_replaced(job, demo, layout_run, tpugraphs
             write(path)
         assert path.read_bytes() == before
     with pytest.raises(UserError, match="URL"):
-        write(Path("gs://bucket/folder/x.npz"))
+        write(Path("ftp://host/folder/x.npz"))
     assert write(tmp_path / "new/x.npz") == write(tmp_path / "new/x.npz")

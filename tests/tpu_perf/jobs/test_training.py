@@ -9,14 +9,17 @@ from scipy.stats import kendalltau, rankdata
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import ROOT, SMALL, files_of, quick_train, rewrite
+from tpu_perf import results
 from tpu_perf.api import (
     LoopSettings,
     ModelSettings,
     TrainSettings,
     UserError,
+    analyse,
     evaluate,
     load_recipe,
     predict,
+    submit,
     train,
 )
 from tpu_perf.data.dataset import Dataset
@@ -46,6 +49,32 @@ def test_a_finished_run_is_kept(demo, layout_run):
     assert quick_train(LAYOUT, demo, layout_run["run"], steps=150) == layout_run
     with pytest.raises(UserError, match="seed was 0, now 1"):
         quick_train(LAYOUT, demo, layout_run["run"], steps=150, seed=1)
+
+
+def test_a_run_stored_before_a_setting_existed_has_its_default(demo, layout_run, tmp_path):
+    run = shutil.copytree(layout_run["run"], tmp_path / "run")
+    manifest = json.loads((run / "run.json").read_text())
+    settings = manifest["description"]["settings"]
+    del settings["reuse"], settings["model"]["layer"], settings["loop"]["weight_decay"]
+    (run / "run.json").write_text(json.dumps(manifest))
+    assert quick_train(LAYOUT, demo, run, steps=150) == layout_run | {"run": str(run)}
+    with pytest.raises(UserError, match="reuse was 4, now 2"):
+        quick_train(LAYOUT, demo, run, steps=150, reuse=2)
+
+
+def test_results_have_the_keys_that_their_types_declare(demo, layout_run, tmp_path):
+    run, file = layout_run["run"], files_of(demo, LAYOUT, "valid")[0]
+    evaluation, analysis = evaluate(run, demo), analyse(file, run)
+    for kind, result in [
+        (results.Training, layout_run),
+        (results.Evaluation, evaluation),
+        (results.GraphMetrics, evaluation["graphs"][0]),
+        (results.Prediction, predict(run, file)),
+        (results.Submission, submit(run, demo, tmp_path / "s.csv")),
+        (results.Analysis, analysis),
+        (results.GroupError, analysis["groups"][0]),
+    ]:
+        assert kind.__required_keys__ <= result.keys() <= kind.__annotations__.keys()
 
 
 def test_a_run_is_extended_only_when_asked_and_keeps_its_history(demo, layout_run, tmp_path):

@@ -6,14 +6,14 @@ import jraph
 import numpy as np
 
 from tpu_perf.model.features import join, node_features, signed_log, transfer_seconds
-from tpu_perf.model.layers import normalise
+from tpu_perf.model.layers import rms_norm
 from tpu_perf.model.per_node.links import find_links, link_features
 from tpu_perf.model.ports import NO_TENSOR, op_seconds, option_features, port_tensors
 
 
 def plain_round(layer, nodes, senders, receivers, directions):
     degrees = np.bincount(receivers, minlength=len(nodes))
-    inputs = normalise(nodes)
+    inputs = rms_norm(nodes)
     hidden = layer.own(inputs)
     for direction, messages in enumerate(jnp.split(layer.message(inputs), 2, axis=1)):
         ends = senders[directions == direction], receivers[directions == direction]
@@ -51,7 +51,7 @@ def plain_context(encoder, graph, settings):
     nodes = encoder.input(jnp.hstack([encoder.opcodes[...][graph.opcodes], features]))
     for layer in encoder.rounds:
         nodes = plain_round(layer, nodes, *edges)
-    return normalise(nodes)
+    return rms_norm(nodes)
 
 
 def plain_inputs(graph, settings, neighbours, choices):
@@ -87,5 +87,5 @@ def plain_score(module, graph, settings, neighbours, features, anchors, seconds)
         edges = neighbours.senders, neighbours.receivers, neighbours.directions
         nodes = plain_round(layer, nodes, *edges)
     if settings.readout == "pooled":
-        return module.head(normalise(nodes).mean(axis=0))
+        return module.head(rms_norm(nodes).mean(axis=0))
     return jnp.log(jnp.sum(seconds * jax.nn.squareplus(module.head(nodes)) ** 2))

@@ -9,7 +9,6 @@ from tests.helpers import files_of, perturbed, rewrite
 from tests.tpu_perf.model.plain import plain_context
 from tpu_perf.api import ModelSettings, read_npz
 from tpu_perf.data import schema
-from tpu_perf.data.reading import ties
 from tpu_perf.jobs.scorer import Scorer
 from tpu_perf.model import buckets
 from tpu_perf.model.grouped import encoder
@@ -37,17 +36,6 @@ def scores_of(scorer, path, frequency=False, trust=1):
     graph, configs = read_npz(path)
     encoded = scorer.network.encoder(graph, frequency)
     return scorer.score(perturbed(scorer.network), Trust(trust), encoded, configs.values)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_ops_are_tied_exactly_when_their_columns_are_equal(seed, monkeypatch):
-    monkeypatch.setattr(ties, "ROWS_AT_ONCE", 7)
-    rng = np.random.default_rng(seed)
-    choices = rng.integers(0, 3, (40, 4), np.uint8)[:, rng.integers(4, size=12)]
-    choices[rng.integers(40), rng.integers(12)] += 1
-    groups = ties.tied_groups(choices, within=np.zeros(12, int))
-    equal = (choices.T[:, None] == choices.T).all(axis=2)
-    assert np.array_equal(groups[:, None] == groups, equal)
 
 
 def test_real_files_have_few_groups_and_only_searches_show_a_search(tpugraphs):

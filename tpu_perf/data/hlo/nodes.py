@@ -69,25 +69,26 @@ def nodes_of(module: Message, *, inline: bool = False) -> Nodes:
     return Nodes(instructions, inputs, arrays)
 
 
-def first(values: Sequence[int], count: int, fill: int = 0) -> list[int]:
+def padded_to(values: Sequence[int], count: int, fill: int = 0) -> list[int]:
     return [*values, *[fill] * count][:count]
 
 
 def summarised(values: Sequence[int], count: int = schema.MAX_RANK) -> list[int]:
-    return [*first(values, count), sum(values), math.prod(values)]
+    """As TPUGraphs stores a list: its first `count` values, its sum and its product."""
+    return [*padded_to(values, count), sum(values), math.prod(values)]
 
 
 def _features(instruction: Message) -> list[int]:
     shape, window, axes = instruction.shape, instruction.window.axes, instruction.convolution
     row = [0, 0, *(shape.element_type == number for number in _ELEMENT_TYPES)]
     row += [*summarised(shape.dimensions), len(shape.tuple_shapes), instruction.parameter_number]
-    row += first(instruction.dimensions, 6)
+    row += padded_to(instruction.dimensions, 6)
     for part in ("size", "stride", "low", "high", "dilation", "base_dilation"):
         row += summarised([getattr(axis, part) for axis in window])
     reversals = [axis.reversal for axis in window]
-    row += [*first(reversals, 6), sum(reversals), len(reversals) - sum(reversals)]
-    row += [axes.input_batch, axes.input_feature, *first(axes.input_spatial, 4)]
-    row += [axes.kernel_input, axes.kernel_output, *first(axes.kernel_spatial, 4)]
+    row += [*padded_to(reversals, 6), sum(reversals), len(reversals) - sum(reversals)]
+    row += [axes.input_batch, axes.input_feature, *padded_to(axes.input_spatial, 4)]
+    row += [axes.kernel_input, axes.kernel_output, *padded_to(axes.kernel_spatial, 4)]
     row += [axes.output_batch, axes.output_feature]
     row += [instruction.feature_groups, instruction.batch_groups]
     for part in ("start", "stride", "limit"):
@@ -95,4 +96,4 @@ def _features(instruction: Message) -> list[int]:
     row += summarised(instruction.slice_sizes, 2)
     for part in ("low", "high"):
         row += summarised([getattr(axis, part) for axis in instruction.padding.axes], 2)
-    return [*row, instruction.is_stable, *first(shape.layout.values, 6)]
+    return [*row, instruction.is_stable, *padded_to(shape.layout.values, 6)]

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from tpu_perf.data import schema
 from tpu_perf.data.hlo.messages import Message, parse
-from tpu_perf.data.hlo.nodes import Arrays, first, nodes_of, summarised
+from tpu_perf.data.hlo.nodes import Arrays, nodes_of, padded_to, summarised
 
 
 def tuned_modules(data: bytes) -> list[Message]:
@@ -54,8 +54,10 @@ def tile_row(*lists: Sequence[int]) -> list[int]:
 
 
 def _layout_row(node: Message) -> list[int]:
-    axes = [axis for tensor in node.tensors for axis in first(tensor.values, schema.MAX_RANK, -1)]
-    return first(axes, schema.LAYOUT_SLOTS, -1)
+    axes = [
+        axis for tensor in node.tensors for axis in padded_to(tensor.values, schema.MAX_RANK, -1)
+    ]
+    return padded_to(axes, schema.LAYOUT_SLOTS, -1)
 
 
 def _has_instructions(module: Message) -> bool:

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
 import numpy as np
 from isal import isal_zlib
@@ -18,18 +18,8 @@ from tpu_perf.data.reading.inflate import open_member
 CHUNK_BYTES = 1 << 20
 """Small enough that every pass over a chunk hits the processor's cache."""
 
-
-_DAMAGE: tuple[Any, ...] = (
-    zipfile.BadZipFile,
-    isal_zlib.error,
-    struct.error,
-    tokenize.TokenError,
-    SyntaxError,
-    EOFError,
-    OSError,
-    ValueError,
-    NotImplementedError,
-)
+_BAD_ZIP = zipfile.BadZipFile, isal_zlib.error, struct.error, NotImplementedError, OSError, EOFError
+_BAD_HEADER = tokenize.TokenError, SyntaxError, ValueError
 
 
 class AtMost(NamedTuple):
@@ -43,6 +33,8 @@ type Shape = tuple[int | AtMost, ...]
 
 
 class Archive:
+    """An open .npz file. Each read checks the array's type and shape before taking memory."""
+
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self.path = path
         self._file, self._zip = file, zipfile.ZipFile(file)
@@ -124,6 +116,7 @@ def _read_whole(
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
+    """Damage that is met anywhere inside the block becomes a `UserError`."""
     try:
         with path.open("rb") as file:
             yield Archive(path, file)
@@ -131,7 +124,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
         raise UserError(f"{path}: no such file") from None
     except PermissionError:
         raise
-    except _DAMAGE as error:
+    except _BAD_ZIP + _BAD_HEADER as error:
         raise UserError(
             f"{path}: truncated, damaged or not an .npz file ({error}); fetch it again"
         ) from None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runkit.storage.files import replacing
+from runkit.storage.files import local_path, replacing
 from tpu_perf.data import schema
 from tpu_perf.data.graph import Configs, Graph, Kind, LayoutOptions
 from tpu_perf.data.reading.archive import Archive, AtMost, open_archive
@@ -24,9 +24,20 @@ _CONFIG_KEY: dict[Kind, str] = {"layout": "node_config_feat", "tile": "config_fe
 def read_npz(
     path: str | Path, kind: Kind | None = None, *, labelled: bool = False
 ) -> tuple[Graph, Configs]:
-    """The file's graph and all of its rows. `kind` and `labelled` say what it must hold."""
-    path = Path(path)
-    with open_archive(path) as archive:
+    """Read and validate one TPUGraphs file.
+
+    Args:
+        path: The .npz file.
+        kind: "layout" or "tile", if the file must be of one kind.
+        labelled: Whether it must have runtimes.
+
+    Returns:
+        The graph, and all of the file's configs with their runtimes.
+
+    Raises:
+        UserError: If the file is damaged, over a limit, or not what was asked for.
+    """
+    with open_archive(path := local_path(path)) as archive:
         kind = _kind_of(archive, kind)
         runtimes, normalizers = _read_labels(archive, kind)
         if labelled and not runtimes.any():
@@ -57,7 +68,17 @@ def graph_of(arrays: dict[str, np.ndarray], options: LayoutOptions | None) -> Gr
 
 
 def write_npz(path: str | Path, arrays: dict[str, np.ndarray], comment: bytes = b"") -> None:
-    with replacing(Path(path)) as partial, partial.open("w+b") as file:
+    """Write a compressed .npz file, whole or not at all.
+
+    Args:
+        path: Any file that is there is replaced.
+        arrays: By name, as `featurize` returns them.
+        comment: For the zip archive.
+
+    Raises:
+        UserError: If the file cannot be written.
+    """
+    with replacing(local_path(path)) as partial, partial.open("w+b") as file:
         np.savez_compressed(file, **arrays)  # type: ignore[arg-type]
         with zipfile.ZipFile(file, "a") as archive:
             archive.comment = comment

@@ -9,6 +9,7 @@ from runkit.errors import UserError
 from runkit.storage.files import local_path
 from tpu_perf.data import schema
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, npz_files, split_folder
+from tpu_perf.data.hlo.runs import tile_row
 from tpu_perf.data.reading.npz import write_npz
 from tpu_perf.data.simulated import layouts, programs, tiles
 from tpu_perf.data.simulated.programs import Program, graph_arrays
@@ -34,7 +35,21 @@ def write_demo_collection(
     configs: int = 1000,
     collections: Sequence[str] = COLLECTIONS,
 ) -> Path:
-    """Write `graphs` programs for train, valid and test. Unlike Kaggle's, test has labels."""
+    """Write made-up programs, timed by a cost model. Unlike Kaggle's, the test split has labels.
+
+    Args:
+        folder: It receives `npz/`.
+        seed: The same seed gives the same files.
+        graphs: How many programs go in train, valid and test.
+        configs: For each layout file. A tile file has a quarter as many.
+        collections: Those to write.
+
+    Returns:
+        The folder, to give as `data`.
+
+    Raises:
+        UserError: If the folder holds real data.
+    """
     folder = local_path(folder)
     for collection in collections:
         for split, count in zip(SPLITS, graphs, strict=True):
@@ -109,12 +124,11 @@ def _tile_file(program: Program, configs: int) -> dict[str, np.ndarray]:
     tiles.kernel(program)
     bounds = tiles.tile_candidates(program, configs)
     seconds = tiles.tile_seconds(program, bounds)
+    default = np.full(configs, seconds[0])
     return graph_arrays(program) | {
-        "config_feat": tiles.tile_features(bounds),
+        "config_feat": np.array([tile_row([], row, []) for row in bounds.tolist()], np.float32),
         "config_runtime": _measure(seconds, TILE_NOISE, program.rng),
-        "config_runtime_normalizers": _measure(
-            np.full(configs, seconds[0]), TILE_NOISE, program.rng
-        ),
+        "config_runtime_normalizers": _measure(default, TILE_NOISE, program.rng),
     }
 
 

@@ -28,14 +28,6 @@ def tile_candidates(program: Program, count: int) -> Int[np.ndarray, "configs ra
     return np.rint(extents ** program.rng.random((count, len(extents)))).astype(np.int64)
 
 
-def tile_features(bounds: Int[np.ndarray, "configs rank"]) -> Float[np.ndarray, "configs 24"]:
-    features = np.zeros((len(bounds), schema.TILE_FEATURES), np.float32)
-    output = features[:, 8:16]
-    output[:, : bounds.shape[1]] = bounds
-    output[:, 6], output[:, 7] = bounds.sum(axis=1), bounds.prod(axis=1)
-    return features
-
-
 def tile_seconds(
     program: Program, bounds: Int[np.ndarray, "configs rank"]
 ) -> Float[np.ndarray, " configs"]:

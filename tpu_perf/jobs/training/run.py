@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from runkit.distributed import hosts
 from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
-from runkit.settings import as_plain, checked
+from runkit.settings import as_plain, checked, defaults_of
 from runkit.storage.files import local_path
 from runkit.storage.rundir import Record, RunDirectory
 from tpu_perf.data.collection import kind_of, slug
@@ -29,12 +29,11 @@ from tpu_perf.jobs.training.validation import Validation
 from tpu_perf.model.grouped.table import Trust, default_trust
 from tpu_perf.model.network import Network, trainable
 from tpu_perf.ranking.metrics import mean_metrics
+from tpu_perf.results import Training
 from tpu_perf.settings import TrainSettings
 
 MIN_STEPS = 1000
 """With no limit given, a run lasts one epoch or this many steps, whichever is longer."""
-
-
 TRUSTS = 0, 0.125, 0.25, 0.5, 1
 PROGRAMS_TO_CHOOSE_TRUST = 5
 TAU_NOISE = 0.005
@@ -48,14 +47,20 @@ def train(
     out: str | Path | None = None,
     *,
     extend: bool = False,
-) -> Record:
-    """Train or resume a run, and return its metrics on the validation split.
+) -> Training:
+    """Train a ranker, or resume its run.
 
     Args:
         settings: What to train, and for how long.
         data: The folder of TPUGraphs files. By default they are downloaded.
         out: The run directory. A finished run is returned as it is.
         extend: Go on with the run in `out` until the larger `steps` or `max_minutes` given.
+
+    Returns:
+        The metrics of the best weights on the validation split, and the path of the `run`.
+
+    Raises:
+        UserError: If a setting or a file is bad, or `out` holds a different run.
     """
     settings = with_batch_shape(checked(settings))
     path = local_path(out or Path("runs") / "+".join(map(slug, settings.collection)))
@@ -80,12 +85,8 @@ def train(
         )
         for name in settings.collection
     }
-    return mean_metrics(list(collections.values())) | {
-        "collections": collections,
-        "folds": folds,
-        "run": str(path),
-        "simulated": folds[0]["simulated"],
-    }
+    result: Training = {**mean_metrics([*collections.values()]), "collections": collections}
+    return result | {"folds": folds, "run": str(path), "simulated": folds[0]["simulated"]}
 
 
 def _starting_run(settings: TrainSettings) -> Ranker | None:
@@ -101,7 +102,7 @@ def _starting_run(settings: TrainSettings) -> Ranker | None:
 
 def _train_run(
     settings: TrainSettings, dataset: Dataset, path: Path, start: Ranker | None, extend: bool
-) -> Record:
+) -> Training:
     simulated = dataset.simulated or bool(start and start.run.description["simulated"])
     description = {
         "settings": as_plain(replace(settings, init_from=None)),
@@ -110,17 +111,15 @@ def _train_run(
         "held_out": dataset.held_out,
         "simulated": simulated,
     }
-    with RunDirectory.claim(path, SYSTEM, description, extend=extend) as run:
-        summary = run.summary()
-        if summary is None:
-            summary = _fit(settings, dataset, start, run) | {"simulated": simulated}
-            run.finish(summary)
+    defaults = {"settings": defaults_of(TrainSettings)}
+    with RunDirectory.claim(path, SYSTEM, description, defaults=defaults, extend=extend) as run:
+        summary = run.once(lambda: _fit(settings, dataset, start, run) | {"simulated": simulated})
     return summary | {"run": str(path)}
 
 
 def _fit(
     settings: TrainSettings, dataset: Dataset, start: Ranker | None, run: RunDirectory
-) -> Record:
+) -> Training:
     assert settings.graphs_per_step and settings.configs_per_graph
     # One distinct config gives a ranking loss nothing to compare.
     graphs = [g for g in dataset.train if g.entry.configs > 1 or settings.loss == "mse"]
@@ -146,9 +145,9 @@ def _fit(
 
     def validate(params: Any) -> Record:
         if not network.is_grouped:
-            return validation.on_sample(params["network"], Trust())
+            return {**validation.on_sample(params["network"], Trust())}
         trust = validation.best_trust(params["network"], trusts, programs)
-        return validation.on_sample(params["network"], Trust(trust, programs)) | {"trust": trust}
+        return {**validation.on_sample(params["network"], Trust(trust, programs)), "trust": trust}
 
     task = Task(
         title=" + ".join(settings.collection) + " (simulated)" * run.description["simulated"],
@@ -156,18 +155,18 @@ def _fit(
         loss=batch_loss(network, settings.loss),
         batch=batches,
         validate=validate,
-        merit=validation.merit,
+        merit=validation.score,
         merit_noise=TAU_NOISE if network.is_grouped and settings.loss != "mse" else 0,
         metadata={"programs": sorted(programs)} if network.is_grouped else {},
     )
-    outcome = fit(task, loop, run, mesh)
+    outcome = cast(Training, fit(task, loop, run, mesh))
     best = jax.device_put(run.best_params(task.params)["network"])
     trust = trust_in(run.best_record() or {})
     metrics = hosts.on_leader(validation.in_full)(best, trust)
     if network.is_grouped:
         outcome["trust"] = trust.on_new_programs
     epochs = outcome["steps"] / batches.steps_per_epoch
-    return metrics | outcome | {"epochs": epochs, "buckets": len(batches.shapes)}
+    return {**metrics, **outcome, "epochs": epochs, "buckets": len(batches.shapes)}
 
 
 def _trusts(settings: TrainSettings, trained_on: set[str], new: set[str]) -> Sequence[float]:
@@ -180,5 +179,6 @@ def _trusts(settings: TrainSettings, trained_on: set[str], new: set[str]) -> Seq
 
 
 def digest_of(params: Any) -> str:
+    """A short hash of the weights' values."""
     leaves = jax.tree.leaves(params)
     return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in leaves)).hexdigest()[:16]

@@ -1,12 +1,13 @@
 """Scores the validation graphs of a run in progress. Repeated configs stay as separate rows."""
 
 from collections.abc import Container, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from runkit.cli.console import progress_bar, say
-from tpu_perf.data.builder import Block
+from tpu_perf.data.builder import ConfigBlock
 from tpu_perf.data.collection import has_damaged_labels
 from tpu_perf.data.graph import target_seconds
 from tpu_perf.data.prepared import PreparedGraph
@@ -15,18 +16,21 @@ from tpu_perf.jobs.scorer import Scorer, Scores
 from tpu_perf.jobs.training.batches import encoders_of
 from tpu_perf.model.grouped.encoder import GroupEncoder
 from tpu_perf.model.grouped.table import CostTable, Trust
-from tpu_perf.ranking.metrics import Metrics, kaggle_score
+from tpu_perf.ranking.metrics import kaggle_score
+from tpu_perf.results import Metrics, Report
 
 
 class Validation:
+    """Encodes the graphs once, to measure them under many weights."""
+
     def __init__(
         self, graphs: Sequence[PreparedGraph], scorer: Scorer, gives_seconds: bool
     ) -> None:
         self._scorer, self._gives_seconds = scorer, gives_seconds
         self._encoders = {graph: encoders_of(graph, scorer.network) for graph in graphs}
-        self._sound = with_sound_labels(graphs)
+        self._reliable = with_reliable_labels(graphs)
         self._samples = {}
-        for graph in self._sound or graphs:
+        for graph in self._reliable or graphs:
             sample = graph.block(0)
             scorings = [scorer.bind(encoder, sample.values) for encoder in self._encoders[graph]]
             self._samples[graph] = sample, scorings
@@ -34,22 +38,22 @@ class Validation:
     @property
     def programs(self) -> set[str]:
         """The fingerprints of those that may choose a group network's trust."""
-        encoders = (self._encoders[graph][0] for graph in self._sound)
+        encoders = (self._encoders[graph][0] for graph in self._reliable)
         return {encoder.program for encoder in encoders if isinstance(encoder, GroupEncoder)}
 
-    def merit(self, metrics: Metrics) -> float | None:
-        """Higher is better. With no sound labels there is none, and the last weights are kept."""
-        if not self._sound:
+    def score(self, metrics: Metrics) -> float | None:
+        """Higher is better. None without reliable labels, so that the last weights are kept."""
+        if not self._reliable:
             return None
         if self._gives_seconds:
-            return -(metrics["runtime_error"] or 0)
+            return -metrics["runtime_error"]
         taus = [metrics.get("kendall_tau"), metrics.get("graph_only_tau")]
         return sum(tau for tau in taus if tau is not None)
 
     def best_trust(self, params: Any, trusts: Sequence[float], trained_on: Container[str]) -> float:
         """By Kaggle's score. Tau-b would favour the prior for its ties, which Kaggle breaks."""
         totals = np.zeros(len(trusts))
-        for graph in self._sound if len(trusts) > 1 else ():
+        for graph in self._reliable if len(trusts) > 1 else ():
             encoder, (sample, _) = self._encoders[graph][0], self._samples[graph]
             if isinstance(encoder, GroupEncoder) and encoder.program not in trained_on:
                 learned = self._scorer.learned(params, encoder)
@@ -67,21 +71,17 @@ class Validation:
             results.append(result_of(graph, [scored], self._gives_seconds))
         return overall(results)
 
-    def in_full(self, params: Any, trust: Trust) -> dict[str, Any]:
-        results = []
+    def in_full(self, params: Any, trust: Trust) -> Report:
+        """On every row of every graph."""
+        results, score = [], partial(self._scorer.score, params, trust)
         for graph, encoders in progress_bar(self._encoders.items(), desc="validating"):
-            scored = (
-                (
-                    block,
-                    [self._scorer.score(params, trust, each, block.values) for each in encoders],
-                )
-                for block in map(graph.block, range(graph.entry.blocks))
-            )
+            blocks = map(graph.block, range(graph.entry.blocks))
+            scored = ((block, [score(each, block.values) for each in encoders]) for block in blocks)
             results.append(result_of(graph, scored, self._gives_seconds))
         return report(results)
 
 
-def with_sound_labels(graphs: Sequence[PreparedGraph]) -> list[PreparedGraph]:
+def with_reliable_labels(graphs: Sequence[PreparedGraph]) -> list[PreparedGraph]:
     damaged = [graph for graph in graphs if has_damaged_labels(graph.collection, graph.entry.name)]
     if names := ", ".join(sorted({graph.entry.name for graph in damaged})):
         say(f"known damaged labels, which will not choose the model: {names}")
@@ -89,7 +89,7 @@ def with_sound_labels(graphs: Sequence[PreparedGraph]) -> list[PreparedGraph]:
 
 
 def result_of(
-    graph: PreparedGraph, scored: Iterable[tuple[Block, list[Scores]]], gives_seconds: bool
+    graph: PreparedGraph, scored: Iterable[tuple[ConfigBlock, list[Scores]]], gives_seconds: bool
 ) -> GraphResult:
     """Each block has its scores, and then any from the graph alone."""
     columns, configs_before = [], 0

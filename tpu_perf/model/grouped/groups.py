@@ -1,7 +1,6 @@
 """A graph's tied groups, and means over their ops."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -12,6 +11,7 @@ from tpu_perf.data.graph import Graph
 from tpu_perf.distinct import distinct
 from tpu_perf.model.ports import NO_TENSOR, op_seconds, port_tensors
 from tpu_perf.model.states import expand
+from tpu_perf.results import GroupDescription
 
 
 class Groups:
@@ -64,7 +64,7 @@ class Groups:
         shape = len(options), len(self.owners)
         return sparse.csr_array((np.ones(options.size), options.ravel(), rows), shape)
 
-    def described(self, group: int, option: int) -> dict[str, Any]:
+    def described(self, group: int, option: int) -> GroupDescription:
         """A group for a report, with the shape of its slowest op and that op's layouts."""
         ops = np.flatnonzero(self.of_op == group)
         slowest, nodes = ops[self.op_seconds[ops].argmax()], self.op_options.nodes

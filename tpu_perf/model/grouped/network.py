@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from tpu_perf.data import schema
 from tpu_perf.model.context import ContextEncoder
 from tpu_perf.model.grouped.encoder import GroupBlock, GroupedGraph
-from tpu_perf.model.layers import Head, Hidden, normalise, random_param
+from tpu_perf.model.layers import Dense, Head, random_param, rms_norm, soft_exp
 from tpu_perf.settings import ModelSettings
 
 UNGATED_SCALE = 0.1
@@ -20,9 +20,9 @@ class GroupNetwork(nnx.Module):
     def __init__(self, like: GroupBlock, settings: ModelSettings, rng: np.random.Generator) -> None:
         width = settings.width
         self.context = ContextEncoder(like.graph.context, settings, rng)
-        self.group = Hidden(schema.PORTS * width, width, settings, rng)
-        self.option = Hidden(like.graph.features.shape[1], width, settings, rng)
-        self.mix = Hidden(width, width, settings, rng)
+        self.group = Dense(schema.PORTS * width, width, settings, rng)
+        self.option = Dense(like.graph.features.shape[1], width, settings, rng)
+        self.mix = Dense(width, width, settings, rng)
         # From zero, so that training starts at the prior.
         self.corrections = random_param(rng, (width, 2 * schema.PORTS + 1), 0)
         self.base = Head(width, rng)
@@ -41,19 +41,14 @@ class GroupNetwork(nnx.Module):
         hidden = groups[graph.owners] + self.option(jnp.asarray(graph.features))
         hidden += self.mix(jax.nn.silu(hidden))
         corrections = jnp.matmul(
-            jax.nn.silu(normalise(hidden)), self.corrections[...], precision="highest"
+            jax.nn.silu(rms_norm(hidden)), self.corrections[...], precision="highest"
         )
         to_gates, to_magnitudes, ungated = jnp.split(corrections, [3, 6], axis=1)
 
         prior = graph.prior
         gates = jax.nn.sigmoid(4 * (prior.gates + to_gates) - 2)
-        by_slot = prior.varies * gates * jnp.exp(prior.log_magnitudes) * _factor(to_magnitudes)
+        by_slot = prior.varies * gates * jnp.exp(prior.log_magnitudes) * soft_exp(to_magnitudes)
         # A gate that is shut passes no gradient, so this learns the costs that the prior denies.
-        others = UNGATED_SCALE * jnp.sqrt(graph.shares)[graph.owners] * _factor(ungated[:, 0])
-        whole = normalise((groups * graph.shares[:, None]).sum(axis=0, keepdims=True))
+        others = UNGATED_SCALE * jnp.sqrt(graph.shares)[graph.owners] * soft_exp(ungated[:, 0])
+        whole = rms_norm((groups * graph.shares[:, None]).sum(axis=0, keepdims=True))
         return graph.log_seconds + self.base(whole)[0], by_slot.sum(axis=1) + others
-
-
-def _factor(x: Array) -> Array:
-    """Like exp near 0, but with polynomial tails: a cost that falls to nothing can recover."""
-    return jnp.exp(4 * jnp.arcsinh(x / 4))

@@ -30,6 +30,7 @@ class Slots(NamedTuple):
 
 
 def slots_of(groups: Groups) -> Slots:
+    """The facts that the prior is made from, for each option of each group."""
     graph, options = groups.graph, groups.op_options
     tensors = groups.tensors[options.owners]
     nodes = tensors[:, 0]

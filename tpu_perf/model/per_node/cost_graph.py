@@ -20,8 +20,8 @@ from tpu_perf.model.ports import NO_TENSOR, op_seconds, option_features, port_te
 from tpu_perf.model.states import Neighbours, expand
 from tpu_perf.settings import ModelSettings
 
-MAX_LINKS_HEARD = 4
-"""An op hears from its nearest links only, since its states multiply with each one."""
+MAX_INCOMING_LINKS = 4
+"""An op gets messages from its nearest links only, since its states multiply with each one."""
 NO_OP = -1
 
 
@@ -91,11 +91,13 @@ class CostGraph:
         owners = options.owners
         anchors = self._context_of[self._tensors[owners]]
         degrees = self.neighbours.degrees[owners]
-        surprise = _surprise(options) if settings.candidate_frequency else np.zeros(len(owners))
-        table, rows = distinct(np.column_stack([anchors, options.layouts, degrees, surprise]))
+        frequency = (
+            _log_frequency(options) if settings.candidate_frequency else np.zeros(len(owners))
+        )
+        table, rows = distinct(np.column_stack([anchors, options.layouts, degrees, frequency]))
 
         tensors, layouts = self._tensors[owners[rows]], options.layouts[rows]
-        columns = [(layouts + 1) / 3, surprise[rows] / 2, signed_log(degrees[rows]) / 2]
+        columns = [(layouts + 1) / 3, frequency[rows] / 2, signed_log(degrees[rows]) / 2]
         if settings.shape_features:
             by_port = layouts.reshape(-1, schema.PORTS, schema.MAX_RANK)
             columns.append(option_features(self._graph, tensors, by_port))
@@ -139,7 +141,7 @@ class CostGraph:
         return _Nodes(np.full((len(nodes), 2), NO_OP), table, states)
 
 
-def _surprise(options: LayoutOptions) -> np.ndarray:
+def _log_frequency(options: LayoutOptions) -> np.ndarray:
     """Each option's log frequency over an even share, in half bits so that nodes can share it."""
     return np.round(2 * np.log2(options.frequency * options.sizes[options.owners])) / 2
 
@@ -150,10 +152,10 @@ def _link_neighbours(ops: int, links: Links) -> Neighbours:
     ends, between = links.ends.T.ravel(), np.tile(ops + np.arange(count), 2)
     side = np.repeat([0, 1], count)
     nearest = np.lexsort([np.tile(links.distances, 2), np.tile(links.kinds, 2), ends])
-    heard = nearest[expand(np.bincount(ends, minlength=ops))[1] < MAX_LINKS_HEARD]
+    kept = nearest[expand(np.bincount(ends, minlength=ops))[1] < MAX_INCOMING_LINKS]
     return Neighbours(
         ops + count,
-        senders=np.r_[ends, between[heard]],
-        receivers=np.r_[between, ends[heard]],
-        directions=np.r_[side, 1 - side[heard]],
+        senders=np.r_[ends, between[kept]],
+        receivers=np.r_[between, ends[kept]],
+        directions=np.r_[side, 1 - side[kept]],
     )

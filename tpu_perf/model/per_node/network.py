@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from tpu_perf.data.graph import Graph
 from tpu_perf.model.context import Context, ContextEncoder
-from tpu_perf.model.layers import Head, Hidden, MessagePassing, normalise
+from tpu_perf.model.layers import Dense, Head, MessagePassing, rms_norm, soft_exp
 from tpu_perf.model.per_node.cost_graph import CostGraph, FirstStates
 from tpu_perf.model.states import Round, refine
 from tpu_perf.settings import ModelSettings
@@ -70,26 +70,21 @@ class NodeNetwork(nnx.Module):
         inputs = like.first.features.shape[1] + like.first.anchors.shape[1] * width
         self.readout = settings.readout
         self.context = ContextEncoder(like.context, settings, rng)
-        self.input = Hidden(inputs, 2 * width, settings, rng)
-        self.mix = Hidden(2 * width, width, settings, rng)
+        self.input = Dense(inputs, 2 * width, settings, rng)
+        self.mix = Dense(2 * width, width, settings, rng)
         self.rounds = nnx.List([MessagePassing(settings, rng) for _ in like.rounds])
         self.head = Head(width, rng)
 
     def __call__(self, block: NodeBlock) -> Float[Array, " configs"]:
         """The logarithm of each config's cost."""
-        is_node = block.is_node[:, None]
+        is_node, (states, seconds) = block.is_node[:, None], self._last_states(block)
         if self.readout == "sum":
-            return jnp.log((self.state_costs(block)[block.states] * is_node).sum(axis=0))
-        states, _ = self._last_states(block)
+            costs = seconds * soft_exp(self.head(states), 2)
+            return jnp.log((costs[block.states] * is_node).sum(axis=0))
         configs = jnp.arange(block.states.shape[1])
         counts = jnp.zeros((len(states), len(configs))).at[block.states, configs].add(is_node)
-        pooled = jnp.matmul(counts.T, normalise(states), precision="highest") / is_node.sum()
+        pooled = jnp.matmul(counts.T, rms_norm(states), precision="highest") / is_node.sum()
         return self.head(pooled)
-
-    def state_costs(self, block: NodeBlock) -> Float[Array, " states"]:
-        states, seconds = self._last_states(block)
-        # Like exp near 0, but with polynomial tails: a cost that falls to nothing can recover.
-        return seconds * jnp.exp(2 * jnp.arcsinh(self.head(states) / 2))
 
     def _last_states(self, block: NodeBlock) -> tuple[Array, Array]:
         first = block.first
