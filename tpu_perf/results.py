@@ -1,6 +1,6 @@
 """What the calls return, and their commands print with `--json`.
 
-`simulated` says whether made-up data went into a result. docs/tpu_perf/reference.md has every key.
+`simulated` says whether made-up data went into a result. docs/tpu_perf/reference.md has the rest.
 """
 
 from typing import NotRequired, TypedDict

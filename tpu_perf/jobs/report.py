@@ -19,7 +19,10 @@ class ScoredRows(NamedTuple):
     graph_only: Values | None = None
     """Where `scores` used frequencies, the scores without them."""
 
-    def distinct_tau(self, scores: Values) -> float | None:
+    def distinct_tau(self, scores: Values, raw_tau: float | None) -> float | None:
+        """Tau after merging the repeats of each config. Without repeats, it is `raw_tau`."""
+        if self.configs.max() + 1 == len(scores):
+            return raw_tau
         # A mean of equal scores can round, which would break their ties with other configs.
         by_config = np.empty(self.configs.max() + 1)
         by_config[self.configs] = scores
@@ -37,10 +40,10 @@ class GraphResult(NamedTuple):
     @classmethod
     def of(cls, collection: str, name: str, rows: ScoredRows, gives_seconds: bool) -> "GraphResult":
         metrics = graph_metrics(kind_of(collection), rows.scores, rows.seconds)
-        metrics["distinct_tau"] = rows.distinct_tau(rows.scores)
+        metrics["distinct_tau"] = rows.distinct_tau(rows.scores, metrics["kendall_tau"])
         if rows.graph_only is not None:
-            metrics["graph_only_tau"] = kendall_tau(rows.graph_only, rows.seconds)
-            metrics["graph_only_distinct_tau"] = rows.distinct_tau(rows.graph_only)
+            tau = metrics["graph_only_tau"] = kendall_tau(rows.graph_only, rows.seconds)
+            metrics["graph_only_distinct_tau"] = rows.distinct_tau(rows.graph_only, tau)
         if gives_seconds:
             metrics["runtime_error"] = float(np.mean(abs(np.exp(rows.scores) / rows.seconds - 1)))
         return cls(collection, name, len(rows.scores), metrics)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -26,6 +27,7 @@ class Scorer:
         self._graph_shapes = buckets.GrowingShapes()
         self._scores = jax.jit(network.scores)
         self._costs = jax.jit(lambda params, graph: network.module(params).costs(graph))
+        self._latest: WeakKeyDictionary[GroupEncoder, tuple] = WeakKeyDictionary()
 
     def score(self, params: Any, trust: Trust, encoder: Encoder, configs: np.ndarray) -> Scores:
         if isinstance(encoder, GroupEncoder):
@@ -44,8 +46,14 @@ class Scorer:
 
     def learned(self, params: Any, encoder: GroupEncoder) -> tuple[float, np.ndarray]:
         """The network's own log base cost and options' costs, before any trust is applied."""
-        shape = self._graph_shapes.choose(buckets.sizes_of(encoder.graph))
-        log_base, costs = self._costs(params, buckets.pad(encoder.graph, shape))
+        # Validation asks about one graph many times, and twice with the same weights.
+        graph, used, output = self._latest.get(encoder, (None, None, None))
+        if used is not params:
+            choose = self._graph_shapes.choose
+            graph = graph or buckets.pad(encoder.graph, choose(buckets.sizes_of(encoder.graph)))
+            output = self._costs(params, graph)
+            self._latest[encoder] = graph, params, output
+        log_base, costs = output
         return float(log_base), np.asarray(costs, float)[: len(encoder.graph.owners)]
 
     def _blocks(

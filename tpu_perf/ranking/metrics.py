@@ -20,11 +20,8 @@ def kendall_tau(scores: Values, runtimes: Values) -> float | None:
     return float(stats.kendalltau(scores, runtimes).statistic) if np.ptp(scores) else 0.0
 
 
-def ordered_pair_accuracy(scores: Values, runtimes: Values) -> float | None:
+def _ordered_pair_accuracy(scores: Values, runtimes: Values, tau: float) -> float:
     """Of the pairs whose runtimes differ, the share whose scores differ in the same direction."""
-    tau = kendall_tau(scores, runtimes)
-    if tau is None:
-        return None
     by_score, by_runtime = (np.unique(x, return_inverse=True)[1] for x in (scores, runtimes))
     scores_differ, runtimes_differ = _unequal_pairs(by_score), _unequal_pairs(by_runtime)
     either_differs = _unequal_pairs(by_score * len(scores) + by_runtime)
@@ -43,13 +40,13 @@ def kaggle_score(kind: Kind, scores: Values, runtimes: Values) -> float | None:
     """Tile: 1 - top-5 error. Layout: tau of the submitted order, in which nothing ties."""
     if kind == "tile":
         return 1 - top_k_error(scores, runtimes, 5)
-    return kendall_tau(stats.rankdata(scores, method="ordinal"), runtimes)
+    return kendall_tau(np.argsort(scores, kind="stable").argsort(), runtimes)
 
 
 def graph_metrics(kind: Kind, scores: Values, runtimes: Values) -> Metrics:
     return {
-        "kendall_tau": kendall_tau(scores, runtimes),
-        "opa": ordered_pair_accuracy(scores, runtimes),
+        "kendall_tau": (tau := kendall_tau(scores, runtimes)),
+        "opa": None if tau is None else _ordered_pair_accuracy(scores, runtimes, tau),
         "top1_error": top_k_error(scores, runtimes, 1),
         "top5_error": top_k_error(scores, runtimes, 5),
         "kaggle_score": kaggle_score(kind, scores, runtimes),

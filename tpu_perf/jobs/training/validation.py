@@ -29,6 +29,7 @@ class Validation:
         self._scorer, self._gives_seconds = scorer, gives_seconds
         self._encoders = {graph: encoders_of(graph, scorer.network) for graph in graphs}
         self._reliable = with_reliable_labels(graphs)
+        self._kaggle_scores: dict[tuple[PreparedGraph, int], float] = {}
         self._samples = {}
         for graph in self._reliable or graphs:
             sample = graph.block(0)
@@ -58,9 +59,13 @@ class Validation:
             if isinstance(encoder, GroupEncoder) and encoder.program not in trained_on:
                 learned = self._scorer.learned(params, encoder)
                 for index, trust in enumerate(trusts):
-                    scores = CostTable.of(encoder, *learned, trust).scores(sample.values)
-                    by_row = scores[sample.config_of_row]
-                    totals[index] += kaggle_score("layout", by_row, sample.runtimes) or 0
+                    table = CostTable.of(encoder, *learned, trust)
+                    # With no trust the costs are the prior's, in every validation.
+                    if (key := (graph, hash(table.costs.tobytes()))) not in self._kaggle_scores:
+                        by_row = table.scores(sample.values)[sample.config_of_row]
+                        score = kaggle_score("layout", by_row, sample.runtimes)
+                        self._kaggle_scores[key] = score or 0
+                    totals[index] += self._kaggle_scores[key]
         return trusts[totals.argmax()]
 
     def on_sample(self, params: Any, trust: Trust) -> Metrics:
