@@ -55,7 +55,8 @@ def submit(
 
     rankings: dict[str, np.ndarray] = {}
     missing: dict[str, str] = {}
-    scored_by, unscored, simulated = {}, [], False
+    scored_by: dict[str, list[str]] = {}
+    unscored, simulated = [], False
     for collection in COLLECTIONS:
         members = trained_on(rankers, collection) or _transfer_runs(rankers, collection) * transfer
         covered = collection in own.collections if own else bool(members)

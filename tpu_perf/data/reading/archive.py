@@ -124,7 +124,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
         raise UserError(f"{path}: no such file") from None
     except PermissionError:
         raise
-    except _BAD_ZIP + _BAD_HEADER as error:
+    except (*_BAD_ZIP, *_BAD_HEADER) as error:
         raise UserError(
             f"{path}: truncated, damaged or not an .npz file ({error}); fetch it again"
         ) from None

@@ -1,7 +1,7 @@
 """Trains a ranker into a run directory."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from runkit.errors import UserError
 from runkit.loop import Task, fit
 from runkit.settings import as_plain, checked, defaults_of
 from runkit.storage.files import local_path
-from runkit.storage.rundir import Record, RunDirectory
+from runkit.storage.rundir import RunDirectory
 from tpu_perf.data.collection import kind_of, slug
 from tpu_perf.data.dataset import Dataset
 from tpu_perf.jobs.scorer import Scorer
@@ -29,7 +29,7 @@ from tpu_perf.jobs.training.validation import Validation
 from tpu_perf.model.grouped.table import Trust, default_trust
 from tpu_perf.model.network import Network, trainable
 from tpu_perf.ranking.metrics import mean_metrics
-from tpu_perf.results import Training
+from tpu_perf.results import Metrics, Training
 from tpu_perf.settings import TrainSettings
 
 MIN_STEPS = 1000
@@ -79,7 +79,7 @@ def train(
         train_run(replace(settings, fold=n), dataset.fold(settings.folds, n), path / f"fold-{n}")
         for n in range(settings.folds)
     ]
-    collections = {
+    collections: dict[str, Metrics] = {
         name: mean_metrics(
             [fold["collections"][name] for fold in folds if name in fold["collections"]]
         )
@@ -143,9 +143,9 @@ def _fit(
     programs |= {encoder.program for encoder in batches.encoders if network.is_grouped}
     trusts = _trusts(settings, programs, validation.programs - programs)
 
-    def validate(params: Any) -> Record:
+    def validate(params: Any) -> Mapping[str, Any]:
         if not network.is_grouped:
-            return {**validation.on_sample(params["network"], Trust())}
+            return validation.on_sample(params["network"], Trust())
         trust = validation.best_trust(params["network"], trusts, programs)
         return {**validation.on_sample(params["network"], Trust(trust, programs)), "trust": trust}
 
