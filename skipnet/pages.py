@@ -11,8 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from runkit.errors import UserError
-from runkit.storage.files import local_path, read_json, replacing, write_json
+from runkit.storage.files import read_json, replacing, write_json
 from runkit.storage.outputs import head_of, output_path
+from runkit.storage.paths import local_path
 
 FORMAT_KEY, FORMAT = "skipnet_report", 1
 GENERATOR_TAG = b'<meta name="generator" content="skipnet">'

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from runkit.errors import UserError
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 
 RUN_FILES = {"run.json", "summary.json", "best.safetensors", "metrics.jsonl", "curves.png"}
 RUN_FOLDERS = {"stages", "checkpoints", "tensorboard"}

@@ -17,8 +17,8 @@ from filelock import FileLock, Timeout
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
 from runkit.stopwatch import Stopwatch
-from runkit.storage.files import local_path, read_json, remove, replacing, write_json
-from runkit.storage.paths import LOCK, PARTIAL_SUFFIX
+from runkit.storage.files import read_json, remove, replacing, write_json
+from runkit.storage.paths import LOCK, PARTIAL_SUFFIX, local_path
 from runkit.storage.tensor_file import load_tensors, name_of, save_tensors
 
 FORMAT = 1

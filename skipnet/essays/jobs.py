@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.files import local_path
 from runkit.storage.outputs import output_path
+from runkit.storage.paths import local_path
 from skipnet.essays.data.grades import as_written
 from skipnet.essays.data.reading import read_essays
 from skipnet.essays.data.writing import is_scored_table, write_csv

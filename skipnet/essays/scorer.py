@@ -15,7 +15,7 @@ from runkit.cli.console import say
 from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.settings import parse
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.essays.data.grades import Grades, as_written
 from skipnet.essays.data.reading import ONLY_PROMPT, Essays

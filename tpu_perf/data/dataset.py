@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.folds import held_out_programs, program_of
 from tpu_perf.data.prepared import PreparedGraph, prepare
 from tpu_perf.data.source import find_files

@@ -19,7 +19,8 @@ from safetensors import numpy as safetensors
 
 from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.storage.files import cache_root, write_failure
+from runkit.storage.files import write_failure
+from runkit.storage.paths import cache_root
 from tpu_perf.data.builder import (
     FILES_PER_SHARD,
     ConfigBlock,

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.storage.files import PARTIAL_SUFFIX, cache_root, local_path
+from runkit.storage.paths import PARTIAL_SUFFIX, cache_root, local_path
 from tpu_perf.data.collection import COLLECTIONS, find_npz_root, npz_files, slug, split_folder
 
 OFFICIAL_URL = "https://storage.googleapis.com/download.tensorflow.org/data/tpu_graphs/v0"

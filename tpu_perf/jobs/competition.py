@@ -7,7 +7,7 @@ from runkit.cli.console import say
 from runkit.distributed import hosts
 from runkit.errors import UserError
 from runkit.settings import load_recipe
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.collection import COLLECTIONS, slug
 from tpu_perf.data.source import find_files
 from tpu_perf.jobs.submission import submit

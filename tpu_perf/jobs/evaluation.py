@@ -8,7 +8,8 @@ import numpy as np
 
 from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.storage.files import local_path, within_limit
+from runkit.storage.files import within_limit
+from runkit.storage.paths import local_path
 from tpu_perf.data.collection import COLLECTIONS, Split, is_searched, kind_of, slug
 from tpu_perf.data.folds import program_of
 from tpu_perf.data.reading.npz import read_npz

@@ -7,8 +7,9 @@ from matplotlib.figure import Figure
 
 from runkit.cli.console import progress_bar
 from runkit.errors import UserError
-from runkit.storage.files import local_path, replacing
+from runkit.storage.files import replacing
 from runkit.storage.outputs import plot_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, slug
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.schema import OPCODE_NAMES

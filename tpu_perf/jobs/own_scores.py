@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.collection import COLLECTIONS
 from tpu_perf.data.reading.archive import open_archive
 from tpu_perf.data.reading.npz import CONFIGS

@@ -10,7 +10,7 @@ import numpy as np
 
 from runkit.errors import UserError
 from runkit.settings import parse
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import MANIFEST, Record, RunDirectory
 from tpu_perf.data.collection import kind_of
 from tpu_perf.data.graph import Graph, Kind

@@ -7,8 +7,8 @@ import numpy as np
 
 from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.storage.files import local_path
 from runkit.storage.outputs import output_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.collection import COLLECTIONS, is_searched, kind_of
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.data.source import find_files

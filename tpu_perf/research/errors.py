@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 from scipy import optimize, stats
 
 from runkit.errors import UserError
-from runkit.storage.files import local_path, replacing
+from runkit.storage.files import replacing
 from runkit.storage.outputs import plot_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.distinct import distinct, mean_by_id
 from tpu_perf.jobs.own_scores import OwnScores, ScoreSource, one_source

@@ -19,7 +19,7 @@ from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
 from runkit.settings import LoopSettings, as_plain, checked, defaults_of
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import RunDirectory
 from tpu_perf.data.collection import Split, kind_of
 from tpu_perf.data.dataset import Dataset

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.files import local_path, within_limit
+from runkit.storage.files import within_limit
 from runkit.storage.outputs import output_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.hlo.messages import Message
 from tpu_perf.data.hlo.nodes import Arrays, nodes_of
 from tpu_perf.data.hlo.runs import measured_arrays, tuned_modules

@@ -14,7 +14,7 @@ from runkit.distributed.devices import data_mesh
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
 from runkit.settings import as_plain, checked, defaults_of
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import RunDirectory
 from skipnet.essays.data.reading import Essays, read_essays, source_texts
 from skipnet.essays.data.scales import Scale, general_scales, parse_ranges, rubric_rows, scales_of

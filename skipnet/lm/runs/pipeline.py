@@ -11,7 +11,7 @@ import runkit.settings
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
 from runkit.settings import as_plain, checked
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import Record, RunDirectory
 from skipnet.hub import model_digest, model_folder, model_record
 from skipnet.lm.language_model import end_tokens_of

@@ -11,7 +11,7 @@ from runkit.cli.console import say
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
 from runkit.settings import as_plain, checked
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import Record, RunDirectory
 from skipnet.vision.compression.head import LinearProbe, with_class_names
 from skipnet.vision.compression.judging import FEWEST_LABELS, Judge, hold_out

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runkit.storage.files import local_path, replacing
+from runkit.storage.files import replacing
+from runkit.storage.paths import local_path
 from tpu_perf.data import schema
 from tpu_perf.data.graph import Configs, Graph, Kind, LayoutOptions
 from tpu_perf.data.reading.archive import Archive, AtMost, open_archive

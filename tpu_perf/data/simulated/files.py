@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from tpu_perf.data import schema
 from tpu_perf.data.collection import COLLECTIONS, SPLITS, kind_of, npz_files, split_folder
 from tpu_perf.data.hlo.runs import tile_row

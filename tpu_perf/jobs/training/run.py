@@ -16,7 +16,7 @@ from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.loop import Task, fit
 from runkit.settings import as_plain, checked, defaults_of
-from runkit.storage.files import local_path
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import RunDirectory
 from tpu_perf.data.collection import kind_of, slug
 from tpu_perf.data.dataset import Dataset

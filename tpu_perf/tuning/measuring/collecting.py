@@ -17,8 +17,8 @@ import numpy as np
 
 from runkit.cli.console import progress_bar, say
 from runkit.errors import UserError
-from runkit.storage.files import local_path
 from runkit.storage.outputs import output_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.collection import npz_files, split_folder
 from tpu_perf.data.hlo.nodes import Arrays
 from tpu_perf.data.reading.npz import write_npz
