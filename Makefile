@@ -38,10 +38,10 @@ bench: .venv/installed-bench
 
 bench-ranking: .venv/installed-bench
 	$(BIN)/python -m benchmarks.unseen
-	$(BIN)/python -m benchmarks.step
-	$(BIN)/python -m benchmarks.scoring
-	$(BIN)/python -m benchmarks.real_files
-	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.ranking.step
+	$(BIN)/python -m benchmarks.ranking.scoring
+	$(BIN)/python -m benchmarks.ranking.real_files
+	$(BIN)/python -m benchmarks.ranking.scale
 
 bench-tuning: .venv/installed-bench
 	$(BIN)/tpu-perf collect --out runs/corpus --programs tiles --rounds 8

@@ -73,12 +73,22 @@ def part_of[T](settings: Any, kind: type[T]) -> T:
 
 
 def load_recipe[T](kind: type[T], path: str | Path) -> T:
-    """Where there is no such file, configs/NAME.toml is the project's own recipe of that name."""
+    """Read settings from a TOML file.
+
+    Args:
+        kind: The dataclass of settings.
+        path: The file. `configs/NAME.toml` also finds a recipe of that name in a subfolder of
+            `configs`, and failing that, among the project's own.
+
+    Raises:
+        UserError: If the file is missing or empty, or has an unknown key or a bad value.
+    """
     path = Path(path).expanduser()
-    if not path.exists() and path.parent == Path("configs"):
-        # A wheel holds them inside this package, and a clone beside it.
-        shipped = (folder / path for folder in Path(__file__).parents[:2])
-        path = next(filter(Path.exists, shipped), path)
+    if "configs" in path.parts[-3:-1]:
+        # A wheel holds the project's inside this package, and a clone beside it.
+        roots = Path(), *Path(__file__).parents[:2]
+        found = (x for root in roots for x in sorted((root / path.parent).rglob(path.name)))
+        path = path if path.exists() else next(found, path)
     if not path.exists() or path.is_dir():
         raise UserError(f"{path}: no such recipe; give a TOML file, or one of configs/")
     try:

@@ -11,7 +11,7 @@ LM, BERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilbert-base-un
 
 
 def ranking():
-    from benchmarks import winner
+    from benchmarks.ranking import winner
 
     model = winner.Winner([winner.load(Path("graph.npz"))])
     # Its fastest batch holds about 11,000 pairs of a config and a node.

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import kendalltau
 
-from benchmarks import winner
 from benchmarks.common import show
+from benchmarks.ranking import winner
+from benchmarks.ranking.winner_training import train_winner
 from benchmarks.tuning.corpus import FOLDS, LAYOUT, defaults, write_fold
-from benchmarks.winner_training import train_winner
 from skipnet.intervals import paired_interval
 from tpu_perf.api import Ensemble, TrainSettings, load_recipe, train
 

@@ -49,7 +49,7 @@ def train_paper(programs, folder, seed):
 
 @functools.cache
 def _winner_graph(path, merge_duplicates):
-    from benchmarks import winner
+    from benchmarks.ranking import winner
 
     return winner.load(path, merge_duplicates)
 
@@ -58,7 +58,7 @@ def train_winner(programs, seed):
     """Returns a scorer. Configs beyond the budget get NaN."""
     import torch
 
-    from benchmarks import winner
+    from benchmarks.ranking import winner
 
     def scores(model, program, count):
         sample = np.random.default_rng(0).permutation(len(program.rows))[:count]

@@ -76,7 +76,7 @@ def test_libraries_add_no_line_to_the_message():
 
 def test_the_recipes_load():
     paths = [
-        path for kind in ("layout", "tile", "paper") for path in ROOT.glob(f"configs/{kind}_*")
+        path for kind in ("layout", "tile", "paper") for path in ROOT.glob(f"configs/**/{kind}_*")
     ]
     recipes = {path.stem: load_recipe(TrainSettings, path) for path in paths}
     assert {name for name, recipe in recipes.items() if recipe.model.network} == {"paper_layout"}

@@ -15,7 +15,7 @@ from isal import isal_zlib
 from scipy.stats import norm
 
 from benchmarks.common import LARGE_GRAPH, run, show
-from benchmarks.large_files import write_large_file
+from benchmarks.ranking.large_files import write_large_file
 from tpu_perf.api import read_npz
 
 COLLECTION = "layout:nlp:random"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from scipy.stats import kendalltau
 
-from benchmarks import winner
+from benchmarks.ranking import winner
 
 PATIENCE = 4
 """Validations without a gain before the rate is cut; the third such wait ends the run."""

@@ -4,8 +4,8 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks import winner
 from benchmarks.common import LARGE_GRAPH, SMALL_GRAPH, TPUGRAPHS, run, show, timed
+from benchmarks.ranking import winner
 from tpu_perf.api import Ensemble
 
 
