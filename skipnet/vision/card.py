@@ -1,5 +1,10 @@
 """What a model needs beside its weights: how to prepare an image, and what its outputs mean."""
 
+import functools
+import importlib.metadata
+import re
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -12,6 +17,7 @@ MAX_SIZE = 1024
 Side = Annotated[int, Field(ge=16, le=MAX_SIZE)]
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 """In the order of Pillow's codes."""
+_IMAGENET_LABELS = "tensorflow_datasets/datasets/imagenet2012/labels.txt"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +49,26 @@ class Card:
     def unnamed(self) -> bool:
         return all(name == placeholder(index) for index, name in enumerate(self.classes))
 
+    def outputs_for(self, names: Sequence[str]) -> dict[str, int]:
+        """Which output each name is, for those that the model knows."""
+        own = wordnet_ids() if self.imagenet else map(class_key, self.classes)
+        known = {key: index for index, key in enumerate(own)}
+        return {name: known[class_key(name)] for name in names if class_key(name) in known}
+
 
 def placeholder(index: int) -> str:
     """What transformers calls an output that was given no name."""
     return f"LABEL_{index}"
+
+
+@functools.cache
+def wordnet_ids() -> tuple[str, ...]:
+    """ImageNet's classes in the order of a model's outputs."""
+    # Importing the package would take seconds.
+    file = importlib.metadata.distribution("tensorflow-datasets").locate_file(_IMAGENET_LABELS)
+    return tuple(file.read_text().split())
+
+
+def class_key(name: str) -> str:
+    """Letter case, separators and a file system's way of storing accents make no difference."""
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()

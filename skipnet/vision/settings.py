@@ -15,6 +15,8 @@ FLOAT_BITS = 32
 
 @dataclass(frozen=True, kw_only=True)
 class CompressSettings:
+    """The settings of `compress`. Each is also a flag, and a key of a recipe."""
+
     model: str = "microsoft/resnet-50"
     """A Hugging Face name, a model's folder, an earlier run, or that run's dense.safetensors."""
     image_size: Side | None = None
@@ -25,7 +27,7 @@ class CompressSettings:
     """The share of the budget to remove. By default, as much as --tolerance allows."""
     budget: Budget = "macs"
     tolerance: Annotated[float, Field(ge=0, le=100)] = 1.0
-    """With no --prune: the points of top-1 accuracy that may be lost."""
+    """With no --prune: the most that top-1 may fall below the full model's, in points."""
     judge_by: Literal["auto", "labels", "agreement"] = "auto"
     """auto takes labels where there are at least 1,000 that the model has not seen."""
     bits: Literal[Bits, 32] = 8
@@ -39,7 +41,7 @@ class CompressSettings:
     prune_step: Annotated[float, Field(ge=0.01, le=1)] = 0.1
     """The share of the budget that each round removes."""
     reconstruct: bool = True
-    """Refit every layer by least squares after each cut."""
+    """Refit every layer by least squares after each round."""
     spare_last_stage: bool | None = None
     """Prune it last, and do not retrain it. Its channels answer to few classes each, so by default
     it is spared when there are under 10 calibration images for each class."""
@@ -66,6 +68,6 @@ class CompressSettings:
     """The labels' share of the retraining loss, beside distillation. By default 0.3 for new
     classes, and otherwise 0."""
     rounding_weight: NonNegativeFloat = 30
-    """Of the regulariser that draws weights to their grids."""
+    """Of the regulariser that draws weights to their rounded values."""
     sparsity_weight: NonNegativeFloat = 10
     """Of the joint strategy's group lasso."""

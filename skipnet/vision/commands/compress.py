@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import HostOptions, RecipeOptions, Result
+from runkit.cli.command import HostOptions, RecipeOptions
 from runkit.cli.console import table
 from runkit.errors import UserError
 from runkit.settings import part_of
+from skipnet.vision.inference.results import CompressResult, Figures
 from skipnet.vision.settings import CompressSettings
 
 _SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
@@ -16,7 +17,7 @@ _SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
 class Flags(CompressSettings, HostOptions, RecipeOptions):
     """Prune and quantise a ResNet into RUN/model.onnx. The same command resumes a run."""
 
-    TO_SAVE_MEMORY = "lower --batch-size or --image-size, in a new --out"
+    TO_SAVE_MEMORY = "lower --batch-size, --calibration-images or --image-size, in a new --out"
 
     data: str | None = None
     """A folder with train/ and val/, each of class folders; or a tensorflow-datasets name."""
@@ -26,7 +27,7 @@ class Flags(CompressSettings, HostOptions, RecipeOptions):
     """With no --prune: class folders on which to judge, instead of a fifth of train/."""
 
 
-def main(flags: Flags) -> Result:
+def main(flags: Flags) -> CompressResult:
     if flags.data is None or flags.out is None:
         raise UserError("give --data, the images, and --out, the folder for the run")
     from skipnet.vision.compression.pipeline import compress
@@ -34,8 +35,8 @@ def main(flags: Flags) -> Result:
     return compress(part_of(flags, CompressSettings), flags.data, flags.out, judge=flags.judge)
 
 
-def describe(result: Result) -> str:
-    rows = {"as given": result["given"]}
+def describe(result: CompressResult) -> str:
+    rows: dict[str, Figures] = {"as given": result["given"]}
     if result["dense"] != result["given"]:
         rows["dense" if result["head"]["kept"] else "with a new head"] = result["dense"]
     rows["compressed"] = result

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from runkit.cli.command import Options, Result
+from runkit.cli.command import Options
 from runkit.cli.console import table
 from runkit.errors import UserError
+from skipnet.vision.inference.results import Figures
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,16 +27,16 @@ class Flags(Options):
     batch_size: int = 8
 
 
-def main(flags: Flags) -> Result:
+def main(flags: Flags) -> Figures:
     if (flags.run is None) == (flags.model is None) or (flags.dense and not flags.run):
         raise UserError("give either --model NAME or --run RUN; --dense needs a run")
     from skipnet.vision.inference.evaluation import evaluate
     from skipnet.vision.inference.runs import CompressedRun
 
     run = flags.run and CompressedRun.open(flags.run)
-    model = run.dense() if run and flags.dense else str(flags.run or flags.model)
+    model = str(flags.model) if not run else run.dense() if flags.dense else run.directory.path
     return evaluate(model, flags.data, engine=flags.engine, batch_size=flags.batch_size)
 
 
-def describe(result: Result) -> str:
+def describe(result: Figures) -> str:
     return table({key: {"value": value} for key, value in result.items()})

@@ -7,6 +7,7 @@ from tyro.conf import Positional
 
 from runkit.cli.command import Options, Result
 from runkit.errors import UserError
+from runkit.storage.files import local_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +30,8 @@ def main(flags: Flags) -> Result:
     from skipnet.vision.data.reading import image_files
     from skipnet.vision.inference.classifier import Classifier
 
-    files = [
-        file for path in flags.images for file in (image_files(path) if path.is_dir() else [path])
-    ]
+    paths = map(local_path, flags.images)
+    files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
     if not files:
         raise UserError("found no images; give image files, or folders that hold some")
     if flags.run:
@@ -41,16 +41,11 @@ def main(flags: Flags) -> Result:
         from skipnet.vision.inference.runs import load_model
 
         classifier = Classifier.of_onnx(to_onnx(load_model(str(flags.model))))
-    return {
-        "predictions": [
-            {
-                "file": str(file),
-                "label": guesses[0].label,
-                "top": [guess._asdict() for guess in guesses],
-            }
-            for file, guesses in zip(files, classifier.predict(files, flags.top), strict=True)
-        ]
-    }
+    predictions = [
+        {"file": str(file), "label": top[0].label, "top": [guess._asdict() for guess in top]}
+        for file, top in zip(files, classifier.predict(files, flags.top), strict=True)
+    ]
+    return {"predictions": predictions}
 
 
 def describe(result: Result) -> str:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runkit.cli.command import Options, Result
+from runkit.cli.command import Options
 from runkit.cli.console import table
+from skipnet.vision.inference.results import Report
 
 _SHOWN = ("top1", "top5", "megabytes", "milliseconds", "images_per_second", "memory_megabytes")
 
@@ -20,12 +21,12 @@ class Flags(Options):
     """The page, by default report.html in the first run. Its figures go beside it as JSON."""
 
 
-def main(flags: Flags) -> Result:
+def main(flags: Flags) -> Report:
     from skipnet.vision.report.page import write_report
 
     return write_report(flags.run, flags.data, flags.out)
 
 
-def describe(result: Result) -> str:
-    rows = {row["name"]: {key: row[key] for key in _SHOWN} for row in result["rows"]}
+def describe(result: Report) -> str:
+    rows = {row["name"]: {key: row.get(key) for key in _SHOWN} for row in result["rows"]}
     return f"{table(rows)}\nwrote {result['page']}"

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from runkit.errors import UserError
-from runkit.storage.rundir import Record
 from skipnet.vision.data.images import Images
 from skipnet.vision.inference.matching import is_sized_for, match_outputs, renamed, skill
+from skipnet.vision.inference.results import Head
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.graph import HEAD
 from skipnet.vision.model.resnet import ResNet
@@ -37,7 +37,7 @@ class LinearProbe:
     images: Images
     seed: int
 
-    def choose_head(self, new_head: bool | None) -> Record:
+    def choose_head(self, new_head: bool | None) -> Head:
         """Whether the model's own is `kept`, and its `outputs` by class if names do not give them.
 
         Raises:
@@ -61,6 +61,7 @@ class LinearProbe:
         return {"kept": not new_head, "outputs": match.outputs}
 
     def with_new_head(self) -> Model:
+        """The model with one output for each of these classes."""
         network, (weight, bias, _) = self.model.network, self._fit
         head = {HEAD: (weight[None, None].astype(np.float32), bias.astype(np.float32))}
         card = replace(self.model.card, classes=self.images.classes, imagenet=False)
@@ -84,7 +85,7 @@ class LinearProbe:
         return ridge(self._features, height * (self._sample.labels[:, None] == np.arange(classes)))
 
 
-def with_class_names(model: Model, head: Record) -> Model:
+def with_class_names(model: Model, head: Head) -> Model:
     """The same network, with the names that `choose_head` found for its outputs."""
     return replace(model, card=renamed(model.card, head["outputs"])) if head["outputs"] else model
 

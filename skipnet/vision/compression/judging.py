@@ -7,15 +7,15 @@ from statistics import NormalDist
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.rundir import Record
 from skipnet.vision.data.images import Images
 from skipnet.vision.inference.classifier import probabilities
+from skipnet.vision.inference.results import Verdict
 
 CONFIDENCE = 0.9
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 5000
 FEWEST_LABELS = 1000
 """With fewer, a handful of chance disagreements would use up a tolerance of one point."""
-DOUBT = 0.5
+PRIOR_LOSS = 0.5
 """The loss on one imagined extra image, so that a few perfect answers do not prove a bound of 0."""
 
 
@@ -29,9 +29,7 @@ def hold_out(images: Images, digests: list[bytes], seed: int) -> tuple[Images, I
     shared = np.bincount(images.labels[firsts])[images.labels[firsts[order]]] > 1
     held[order[shared][round(1 / share) - 1 :: round(1 / share)]] = True
     if not held.any():
-        raise UserError(
-            f"{images.origin}: has too few images to hold any out; give --prune or --judge"
-        )
+        raise UserError(f"{images.origin}: too few images to hold any out; give --prune or --judge")
     return images.take(np.flatnonzero(~held[copies])), images.take(np.flatnonzero(held[copies]))
 
 
@@ -46,17 +44,17 @@ class Judge:
         dense, answers = self.dense_logits.argmax(1), logits.argmax(1)
         if self.labels is not None:
             return (dense == self.labels).astype(float) - (answers == self.labels)
-        chances, rows = probabilities(self.dense_logits), np.arange(len(dense))
-        return chances[rows, dense] - chances[rows, answers]
+        probs, rows = probabilities(self.dense_logits), np.arange(len(dense))
+        return probs[rows, dense] - probs[rows, answers]
 
-    def verdict(self, logits: np.ndarray) -> Record:
+    def verdict(self, logits: np.ndarray) -> Verdict:
         """Points of top-1 accuracy lost, and a one-sided upper bound on them."""
         losses = self.losses(logits)
-        doubted = np.concatenate([losses, [DOUBT]])
-        margin = NormalDist().inv_cdf(CONFIDENCE) * doubted.std(ddof=1) / math.sqrt(len(doubted))
+        padded = np.concatenate([losses, [PRIOR_LOSS]])
+        margin = NormalDist().inv_cdf(CONFIDENCE) * padded.std(ddof=1) / math.sqrt(len(padded))
         return {
             "judged_by": "agreement" if self.labels is None else "labels",
             "judged_images": len(losses),
             "loss": float(100 * losses.mean()),
-            "loss_bound": float(100 * (doubted.mean() + margin)),
+            "loss_bound": float(100 * (padded.mean() + margin)),
         }

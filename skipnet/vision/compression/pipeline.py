@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -10,24 +11,27 @@ import runkit.settings
 from runkit.cli.console import say
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
-from runkit.settings import as_plain, checked
+from runkit.settings import as_plain, checked, defaults_of
 from runkit.storage.files import local_path
-from runkit.storage.rundir import Record, RunDirectory
-from skipnet.vision.compression.head import LinearProbe, with_class_names
+from runkit.storage.rundir import RunDirectory
+from skipnet.vision.compression.head import LinearProbe
 from skipnet.vision.compression.judging import FEWEST_LABELS, Judge, hold_out
+from skipnet.vision.compression.stages import Stages
 from skipnet.vision.compression.steps import Steps
 from skipnet.vision.compression.strategies import Compression, onnx_logits
-from skipnet.vision.compression.summary import Validation, updated
-from skipnet.vision.data.checking import digests_of
+from skipnet.vision.compression.summary import EvalSet, updated
+from skipnet.vision.data.digests import digests_of
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_dataset, read_images
-from skipnet.vision.inference.runs import SYSTEM, CompressedRun, is_run, load_model
+from skipnet.vision.inference.results import CompressResult, Head, Summary, Verdict
+from skipnet.vision.inference.runs import DENSE_FILE, MODEL_FILE, SYSTEM, CompressedRun, load_model
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.pruning.cutting import cost_of, least_cost
+from skipnet.vision.pruning.planning import least_cost
 from skipnet.vision.settings import FLOAT_BITS, CompressSettings
 
 
 def load_recipe(path: str | Path) -> CompressSettings:
+    """Reads the settings in the TOML file `path`. A bad key or value raises `UserError`."""
     return runkit.settings.load_recipe(CompressSettings, path)
 
 
@@ -38,7 +42,7 @@ def compress(
     out: str | Path,
     *,
     judge: str | Path | None = None,
-) -> Record:
+) -> CompressResult:
     """Prunes and quantises a model into `out`/model.onnx, or resumes or refreshes that run.
 
     Args:
@@ -53,94 +57,95 @@ def compress(
     Raises:
         UserError: If `out` holds a run of another model, other settings or other training images.
     """
-    settings, path = checked(settings), local_path(out).expanduser()
+    settings, path = checked(settings), local_path(out)
     _check(settings, judge)
     (train, val), held_out = read_dataset(data), read_images(judge) if judge else None
-    given = load_model(settings.model)
-    start = _starting_model(given, settings)
+    start = _starting_model(given := load_model(settings.model), settings)
     card = train.card_from(start.card)
     of_val, of_judge = (x and _fingerprint_of(x.labelled_for(card)) for x in (val, held_out))
-    validation, digests = (
-        Validation(val, _fingerprint(of_val or "", of_judge or "")),
-        digests_of(train),
-    )
-    arrays = start.network.arrays
+    eval_set = EvalSet(val, _fingerprint(of_val or "", of_judge or ""))
+    digests, arrays = digests_of(train), start.network.arrays
+    # A run of the first release lacks these two, and is still the same run.
+    later = {"whole_model_fingerprint": given.fingerprint(), "judge_fingerprint": of_judge}
+    defaults = {"settings": defaults_of(CompressSettings), **later}
     description = {
         "settings": as_plain(settings),
         "model_fingerprint": _fingerprint(*arrays["stem"], *arrays["head"]),
         "data_fingerprint": _fingerprint(digests, train.labels, train.classes),
         "judged_images": held_out and len(held_out),
-    } | _if_recorded(path, whole_model_fingerprint=given.fingerprint(), judge_fingerprint=of_judge)
+    } | later
     if settings.prune is None and held_out is None:
         train, held_out = hold_out(train, digests, settings.seed)
 
-    def judge_of(baseline: Model, head: Record, images: Images) -> Judge:
-        unseen = bool(judge) or not head["kept"]
-        by_labels = settings.judge_by == "labels" or (
-            settings.judge_by == "auto" and unseen and len(images) >= FEWEST_LABELS
-        )
+    def judge_of(baseline: Model, head: Head, images: Images) -> Judge:
+        enough = (judge or not head["kept"]) and len(images) >= FEWEST_LABELS
+        by_labels = settings.judge_by == "labels" or (settings.judge_by == "auto" and enough)
         labels = images.labelled_for(baseline.card).labels if by_labels else None
         return Judge(onnx_logits(baseline, images), labels)
 
+    def compressed() -> Summary:
+        steps = Steps(stages, settings, train, given, start)
+        compression = Compression(steps, val)
+        if held_out is None:
+            return _saved(
+                run, compression, eval_set, compression.to_budget(settings.prune or 0), {}
+            )
+        judging = judge_of(steps.baseline, steps.head, held_out)
+        return _saved(run, compression, eval_set, *compression.to_tolerance(judging, held_out))
+
     @on_leader
-    def refresh(run: CompressedRun, summary: Record) -> None:
+    def remeasured(summary: Summary) -> Summary:
         dense, model = run.dense(), run.model()
-        if run.export(model):
-            say(f"{run.onnx}: was missing or out of date, so it was written again")
-        if summary.get("measured_on") != validation.fingerprint:
-            head = summary.get("head") or _head_of_earlier_release(start, train, settings.seed)
-            figures = validation.figures(with_class_names(given, head), dense, model)
-            if judge and held_out:
-                figures |= judge_of(dense, head, held_out).verdict(onnx_logits(model, held_out))
-            run.directory.finish(updated(summary, figures | {"head": head}))
+        head = summary.get("head") or _head_of_earlier_release(start, train, settings.seed)
+        figures = eval_set.figures(given, head, dense, model)
+        if judge and held_out:
+            figures |= judge_of(dense, head, held_out).verdict(onnx_logits(model, held_out))
+        return updated(summary, figures)
 
-    with RunDirectory.claim(path, SYSTEM, description) as directory:
-        run = CompressedRun(directory)
-        if summary := run.summary():
-            refresh(run, summary)
-        else:
-            steps = Steps(run, settings, train, given, start, validation.fingerprint)
-            compression = Compression(steps, val)
-            verdict: Record
-            if held_out is None:
-                model, verdict = compression.to_budget(settings.prune or 0), {}
-            else:
-                judging = judge_of(steps.baseline, steps.head, held_out)
-                model, verdict = compression.to_tolerance(judging, held_out)
-            _finish(compression, validation, model, verdict)
-        result = {key: x for key, x in (run.summary() or {}).items() if key != "superseded"}
-        return {"run": str(out), "onnx": str(run.onnx)} | result
+    with RunDirectory.claim(path, SYSTEM, description, defaults=defaults) as directory:
+        run, stages = CompressedRun(directory), Stages(directory, eval_set.key)
+        if stored := run.summary():
+            _repair(run)
+        summary = directory.once(
+            lambda: remeasured(stored) if stored else compressed(),
+            valid=lambda summary: summary.get("measured_on") == eval_set.key,
+        )
+        stages.drop_models()
+        summary.pop("superseded", None)
+        return cast(CompressResult, {"run": str(out), "onnx": str(run.onnx), **summary})
 
 
 @on_leader
-def _finish(
-    compression: Compression, validation: Validation, model: Model, verdict: Record
-) -> None:
-    steps = compression.steps
-    stages = {name: steps.run.seconds(name) for name in steps.taken}
-    summary = validation.figures(steps.given, steps.baseline, model) | {
-        "head": steps.head,
-        "pruned": 1 - steps.cost(model) / steps.cost(steps.baseline),
+def _saved(
+    run: CompressedRun, compression: Compression, eval_set: EvalSet, model: Model, verdict: Verdict
+) -> Summary:
+    steps, budget = compression.steps, compression.steps.settings.budget
+    steps.baseline.save(run.directory.path / DENSE_FILE)
+    model.save(run.directory.path / MODEL_FILE)
+    run.export(model)
+    return {
+        **verdict,
+        **eval_set.figures(steps.given, steps.head, steps.baseline, model),
+        "pruned": 1 - model.cost(budget) / steps.baseline.cost(budget),
         "curve": compression.curve,
-        "seconds": sum(stages.values()),
-        "stages": stages,
+        "seconds": sum(steps.stages.seconds.values()),
+        "stages": steps.stages.seconds,
     }
-    steps.run.finish(steps.baseline, model, summary | verdict)
 
 
 @on_leader
-def _if_recorded(path: Path, **entries: object) -> Record:
-    """A run of an earlier release lacks some, and is still the same run."""
-    stored = RunDirectory.open(path, SYSTEM).description if is_run(path) else entries
-    return {key: value for key, value in entries.items() if key in stored}
+def _repair(run: CompressedRun) -> None:
+    run.dense()  # It cannot be made again, so damage to it must not pass in silence.
+    if run.export(run.model()):
+        say(f"{run.onnx}: was missing or out of date, so it was written again")
 
 
-def _head_of_earlier_release(start: Model, train: Images, seed: int) -> Record:
+def _head_of_earlier_release(start: Model, train: Images, seed: int) -> Head:
     """It replaced every head that did not name the classes."""
     head = LinearProbe(start, train, seed).choose_head(None)
     if head["kept"] and head["outputs"]:
         say("this run replaced a head that fits its classes; choose another --out to keep it")
-    return head | {"kept": train.known_to(start.card)}
+    return {**head, "kept": train.known_to(start.card)}
 
 
 def _starting_model(given: Model, settings: CompressSettings) -> Model:
@@ -149,11 +154,9 @@ def _starting_model(given: Model, settings: CompressSettings) -> Model:
     if size := settings.image_size:
         resized = replace(own, size=size, resize=own.resize * size // own.size)
         model = replace(model, card=replace(model.card, preprocessing=resized))
-    arguments = model.network, settings.budget, size or own.size
-    if (settings.prune or 0) > (most := 1 - least_cost(*arguments) / cost_of(*arguments)):
-        raise UserError(
-            f"this model can lose only {most:.4f} of its {settings.budget}; lower --prune"
-        )
+    budget = settings.budget
+    if (settings.prune or 0) > (most := 1 - least_cost(model, budget) / model.cost(budget)):
+        raise UserError(f"this model can lose only {most:.4f} of its {budget}; lower --prune")
     return model
 
 

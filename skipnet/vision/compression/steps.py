@@ -1,21 +1,21 @@
 """The steps of a compression. Each is a stage of the run, from one model to the next."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from runkit.cli.console import say
 from runkit.settings import LoopSettings
-from runkit.storage.rundir import Record, RunDirectory
-from skipnet.vision.compression import training
+from runkit.storage.rundir import RunDirectory
 from skipnet.vision.compression.head import LinearProbe, with_class_names
+from skipnet.vision.compression.stages import Stages
+from skipnet.vision.compression.training import Objective, train
 from skipnet.vision.data.images import Images
 from skipnet.vision.inference.matching import in_words
-from skipnet.vision.inference.runs import CompressedRun
+from skipnet.vision.inference.results import Head
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import class_specific, last_stage
-from skipnet.vision.pruning.cutting import cost_of, plan_cut, removed
 from skipnet.vision.pruning.importance import by_fisher, by_magnitude
+from skipnet.vision.pruning.planning import plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
 from skipnet.vision.quantisation.calibration import calibrate
 from skipnet.vision.quantisation.rounding import with_compensated_rounding
@@ -23,7 +23,7 @@ from skipnet.vision.quantisation.widths import mixed_widths, uniform_widths
 from skipnet.vision.settings import FLOAT_BITS, CompressSettings
 
 FEWEST_IMAGES_PER_CLASS = 10
-SPARED_HARM = 20
+SPARED_SALIENCY = 20
 IMAGES_PER_MINUTE = 48
 """Of a time budget: the most calibration images that it affords."""
 NEW_CLASS_LABEL_WEIGHT = 0.3
@@ -34,17 +34,14 @@ AVERAGE_DECAY = 0.95
 
 @dataclass
 class Steps:
-    run: CompressedRun
+    stages: Stages
     settings: CompressSettings
     images: Images
     """They become labelled for the dense model."""
     given: Model
     start: Model
     """The given model in float32, for images of the run's size."""
-    measured_on: str
-    """The fingerprint of the images that stages are measured on."""
-    taken: list[str] = field(default_factory=list)
-    head: Record = field(init=False)
+    head: Head = field(init=False)
     dense: Model = field(init=False)
     """What is pruned, and what retraining imitates."""
 
@@ -56,10 +53,9 @@ class Steps:
             self.head = probe.choose_head(s.new_head)
         else:
             # A run that an earlier release began may have replaced the head already.
-            new_head = self.run.has_begun("head") or s.new_head
-            found = self._noted("matching", lambda: probe.choose_head(new_head), None)
-            self.head = {key: found[key] for key in ("kept", "outputs")}
-        self.given = with_class_names(self.given, self.head)
+            new_head = self.stages.has_begun("head") or s.new_head
+            found = self.stages.measured("matching", lambda: probe.choose_head(new_head), val=False)
+            self.head = Head(kept=found["kept"], outputs=found["outputs"])
         if self.head["kept"]:
             if self.head["outputs"]:
                 say(f"keeping the model's head, whose output {in_words(self.head['outputs'])}")
@@ -67,7 +63,7 @@ class Steps:
             self.images = self.images.labelled_for(self.dense.card)
         else:
             say(f"fitting a new head to the {len(self.images.classes)} classes")
-            self.dense = self._stage("head", lambda _: probe.with_new_head())
+            self.dense = self.stages.model("head", lambda _: probe.with_new_head())
             self.dense = self._trained(
                 "finetune", self.dense, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL, 1
             )
@@ -75,44 +71,41 @@ class Steps:
     @property
     def baseline(self) -> Model:
         """What a loss is measured against: the model as it was given, if it keeps its head."""
-        return self.given if self.head["kept"] else self.dense
+        return with_class_names(self.given, self.head) if self.head["kept"] else self.dense
 
     @property
     def time_spent(self) -> float:
-        """As a share of the budget. It comes from the stages' records, so a resumed run agrees."""
-        minutes = sum(map(self.run.seconds, self.taken)) / 60
-        return minutes / (self.settings.max_minutes or math.inf)
+        """As a share of the budget."""
+        return sum(self.stages.seconds.values()) / 60 / (self.settings.max_minutes or math.inf)
 
-    def cost(self, model: Model) -> int:
-        return cost_of(model.network, self.settings.budget, model.card.preprocessing.size)
-
-    def cut(self, name: str, model: Model, share: float) -> Model:
+    def prune(self, name: str, model: Model, share: float) -> Model:
         """To `share` less than the dense model's cost. A quantised model stays quantised."""
 
         def make(_: RunDirectory) -> Model:
             s, plain = self.settings, model.dequantised()
-            seed, network = s.seed + len(self.taken), plain.network
+            seed, network = s.seed + len(self.stages.seconds), plain.network
             if s.importance == "fisher":
                 importance = by_fisher(plain, self._sample(1 / 2, seed), seed)
             else:
                 importance = by_magnitude(network)
             if self._spared:
-                importance = importance.sparing(last_stage(network.graph), SPARED_HARM)
-            limit = (1 - share) * self.cost(self.dense)
-            cut = plan_cut(network, importance, s.budget, model.card.preprocessing.size, limit)
+                importance = importance.sparing(network.graph.last_stage(), SPARED_SALIENCY)
+            limit = (1 - share) * self.dense.cost(s.budget)
+            plan = plan_pruning(plain, importance, s.budget, limit)
             if s.reconstruct:
-                network = reconstructed(plain, cut, self._sample(1, seed), self._spared)
+                network = reconstructed(plain, plan, self._sample(1, seed), self._spared)
             else:
-                network = removed(network, cut)
+                network = pruned(network, plan)
             smaller = Model(network, model.card)
             return smaller if model.quantisation is None else self._calibrated(smaller)
 
-        return self._stage(name, make)
+        return self.stages.model(name, make)
 
     def calibrated(self, name: str, model: Model) -> Model:
+        """Quantised, with no training, unless it already is or must stay in float32."""
         if model.quantisation is not None or self.settings.bits == FLOAT_BITS:
             return model
-        return self._stage(name, lambda _: self._calibrated(model))
+        return self.stages.model(name, lambda _: self._calibrated(model))
 
     def retrained(
         self, name: str, model: Model, epochs: float, until: float, sparse: bool = False
@@ -123,14 +116,6 @@ class Steps:
         default = 0 if model.card.imagenet else NEW_CLASS_LABEL_WEIGHT
         labels = default if s.label_weight is None else s.label_weight
         return self._trained(name, model, epochs, rate, until, labels, s.sparsity_weight * sparse)
-
-    def noted(self, name: str, measure: Callable[[], Record]) -> Record:
-        return self._noted(name, measure, self.measured_on)
-
-    def _noted(self, name: str, measure: Callable[[], Record], measured_on: str | None) -> Record:
-        self.run.drop_if_damaged(name, self.taken, has_model=False)
-        self.taken.append(name)
-        return self.run.noted(name, measure, measured_on)
 
     def _trained(
         self,
@@ -146,41 +131,31 @@ class Steps:
             return model
         s = self.settings
         loop = LoopSettings(
-            seed=s.seed + len(self.taken),
+            seed=s.seed + len(self.stages.seconds),
             steps=math.ceil(epochs * len(self.images) / s.batch_size),
             max_minutes=s.max_minutes and s.max_minutes * (until - self.time_spent),
             learning_rate=rate,
             weight_decay=0,
             average_decay=AVERAGE_DECAY,
         )
-        objective = training.Objective(
-            model.card.preprocessing, labels, s.rounding_weight, sparsity
-        )
+        loss = Objective(model.card.preprocessing, labels, s.rounding_weight, sparsity)
         teacher, spared = (self.dense.network, self._spared) if labels < 1 else (None, frozenset())
-        return self._stage(
-            name,
-            lambda directory: training.train(
-                model, teacher, self.images, objective, loop, s.batch_size, directory, spared
-            ),
-            trains=True,
-        )
+        make = partial(train, model, teacher, self.images, loss, loop, s.batch_size, spared)
+        return self.stages.model(name, make, trains=True)
 
     def _calibrated(self, model: Model) -> Model:
         s, images = self.settings, self._sample(1 / 4, self.settings.seed)
-        widths = (
-            mixed_widths(model, images, s.bits, s.mean_bits)
-            if s.mean_bits
-            else uniform_widths(model, s.bits)
-        )
+        widths = uniform_widths(model, s.bits)
+        if s.mean_bits:
+            widths = mixed_widths(model, images, s.bits, s.mean_bits)
         quantisation = calibrate(model, images, widths, s.activation_bits)
         network = with_compensated_rounding(model.network, quantisation)
         return Model(network, model.card, quantisation)
 
     def _sample(self, share: float, seed: int) -> Images:
         affordable = IMAGES_PER_MINUTE * (self.settings.max_minutes or math.inf)
-        return self.images.sample(
-            max(8, int(share * min(self.settings.calibration_images, affordable))), seed
-        )
+        most = min(self.settings.calibration_images, affordable)
+        return self.images.sample(max(8, int(share * most)), seed)
 
     @property
     def _spared(self) -> frozenset[str]:
@@ -188,12 +163,4 @@ class Steps:
         if spare is None:
             images = min(self.settings.calibration_images, len(self.images))
             spare = images < FEWEST_IMAGES_PER_CLASS * len(self.dense.card.classes)
-        return class_specific(self.dense.network.graph) if spare else frozenset()
-
-    def _stage(
-        self, name: str, make: Callable[[RunDirectory], Model], trains: bool = False
-    ) -> Model:
-        self.run.drop_if_damaged(name, self.taken, has_model=True)
-        model = self.run.stage(name, make, trains)
-        self.taken.append(name)
-        return model
+        return self.dense.network.graph.class_specific() if spare else frozenset()

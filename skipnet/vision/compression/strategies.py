@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from runkit.cli.console import say
-from runkit.storage.rundir import Record
 from skipnet.vision.compression.judging import Judge
 from skipnet.vision.compression.steps import Steps
 from skipnet.vision.data.images import Images
 from skipnet.vision.inference.classifier import Classifier
 from skipnet.vision.inference.evaluation import measure
 from skipnet.vision.inference.export import to_onnx
+from skipnet.vision.inference.results import Round, Verdict
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.settings import FLOAT_BITS
 
@@ -26,43 +26,42 @@ FURTHEST = 0.95
 @dataclass
 class Compression:
     steps: Steps
-    validation: Images | None
+    val: Images | None
     """Only reported. Nothing is chosen by it."""
-    curve: list[Record] = field(default_factory=list)
+    curve: list[Round] = field(default_factory=list)
 
     def to_budget(self, prune: float) -> Model:
-        model, shares, pace = self._opening(), list(self._shares(prune)), 0.0
+        """Removes that share of the cost. Rounds are skipped where time is short."""
+        model, shares, round_time = self._opening(), list(self._shares(prune)), 0.0
         for index, share in enumerate(shares):
             spent = self.steps.time_spent
-            if share == prune or spent + pace * (len(shares) - index) < ROUNDS_UNTIL:
+            if share == prune or spent + round_time * (len(shares) - index) < ROUNDS_UNTIL:
                 model = self._round(model, share, last=share == prune)
                 rounded = self.steps.calibrated(f"{_name(share)}_calibrated", model)
-                self._note(_name(share), rounded)
-                pace = self.steps.time_spent - spent
+                self._add_to_curve(_name(share), rounded)
+                round_time = self.steps.time_spent - spent
         if prune:
-            model = self.steps.retrained(
-                "recovered", model, self.steps.settings.recover_epochs, RECOVERY_UNTIL
-            )
+            model = self._recovered("recovered", model)
         return self._finished("final", model)
 
-    def to_tolerance(self, judge: Judge, images: Images) -> tuple[Model, Record]:
+    def to_tolerance(self, judge: Judge, images: Images) -> tuple[Model, Verdict]:
         """Each round must pass, at once or after retraining. The first that does not ends it."""
         steps, tolerance = self.steps, self.steps.settings.tolerance
 
-        def judged(name: str, model: Model) -> tuple[Model, Record]:
+        def judged(name: str, model: Model) -> tuple[Model, Verdict]:
             finished = self._finished(name, model)
-            verdict = steps.noted(
+            verdict = steps.stages.measured(
                 f"{name}_judged", lambda: judge.verdict(onnx_logits(finished, images))
             )
             say(name + ": loses {loss:.1f} points, and at most {loss_bound:.1f}".format(**verdict))
-            self._note(name, finished, verdict)
+            self._add_to_curve(name, finished, verdict)
             return finished, verdict
 
-        model, pace = self._opening(), 0.0
+        model, round_time = self._opening(), 0.0
         best = judged("unpruned", model)
         if best[1]["loss"] > tolerance:
             say("even unpruned it loses more than --tolerance, so the model is not compressed")
-            return steps.baseline, best[1] | {"loss": 0.0, "loss_bound": 0.0}
+            return steps.baseline, {**best[1], "loss": 0.0, "loss_bound": 0.0}
         if best[1]["loss_bound"] > tolerance:
             say(
                 f"{len(images)} images cannot show a loss under --tolerance, so nothing is pruned; "
@@ -70,13 +69,13 @@ class Compression:
             )
             return best
         for share in self._shares(FURTHEST):
-            if (spent := steps.time_spent) + pace > QAT_UNTIL:
+            if (spent := steps.time_spent) + round_time > QAT_UNTIL:
                 break
             model = self._round(model, share, last=False)
-            candidate, pace = judged(_name(share), model), steps.time_spent - spent
+            candidate, round_time = judged(_name(share), model), steps.time_spent - spent
             if candidate[1]["loss_bound"] > tolerance:
                 name = f"{_name(share)}_recovered"
-                model = steps.retrained(name, model, steps.settings.recover_epochs, RECOVERY_UNTIL)
+                model = self._recovered(name, model)
                 if (candidate := judged(name, model))[1]["loss_bound"] > tolerance:
                     break
             best = candidate
@@ -93,17 +92,15 @@ class Compression:
 
     def _round(self, model: Model, share: float, last: bool) -> Model:
         steps, name, joint = self.steps, _name(share), self.steps.settings.strategy == "joint"
+        if not joint:
+            model = steps.prune(name, model, share)
+        epochs = steps.settings.round_epochs if joint or not last else 0
+        until = min(steps.time_spent + ROUND_TRAINING, RECOVERY_UNTIL)
+        model = steps.retrained(f"{name}_retrained", model, epochs, until, sparse=joint)
+        return steps.prune(name, model, share) if joint else model
 
-        def retrained(model: Model) -> Model:
-            until = min(steps.time_spent + ROUND_TRAINING, RECOVERY_UNTIL)
-            return steps.retrained(
-                f"{name}_retrained", model, steps.settings.round_epochs, until, joint
-            )
-
-        if joint:
-            return steps.cut(name, retrained(model), share)
-        model = steps.cut(name, model, share)
-        return model if last else retrained(model)
+    def _recovered(self, name: str, model: Model) -> Model:
+        return self.steps.retrained(name, model, self.steps.settings.recover_epochs, RECOVERY_UNTIL)
 
     def _finished(self, name: str, model: Model) -> Model:
         if model.quantisation is not None or self.steps.settings.bits == FLOAT_BITS:
@@ -116,9 +113,9 @@ class Compression:
         rounds = math.ceil(total / self.steps.settings.prune_step - 1e-9)
         return (total * (number / rounds) for number in range(1, rounds + 1))
 
-    def _note(self, name: str, model: Model, verdict: Record | None = None) -> None:
-        figures = self.steps.noted(f"{name}_measured", lambda: measure(model, self.validation)[0])
-        self.curve.append({"stage": name} | figures | (verdict or {}))
+    def _add_to_curve(self, name: str, model: Model, verdict: Verdict | None = None) -> None:
+        found = self.steps.stages.measured(f"{name}_measured", lambda: measure(model, self.val)[0])
+        self.curve.append({"stage": name, **found, **(verdict or {})})
 
     @property
     def _qat_epochs(self) -> float:

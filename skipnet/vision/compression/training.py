@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from runkit import backend
 from runkit.distributed import hosts
@@ -21,29 +21,32 @@ from runkit.storage.rundir import RunDirectory
 from runkit.training.epochs import shuffled
 from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
-from skipnet.vision.data.pictures import augmented
+from skipnet.vision.data.transforms import random_crop
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.distances import divergence, map_error
-from skipnet.vision.model.graph import HEAD, convolutions, unpooled
-from skipnet.vision.model.grids import Quantisation, simulated
+from skipnet.vision.model.graph import HEAD
+from skipnet.vision.model.losses import class_map_loss, distillation_loss
+from skipnet.vision.model.quantiser import Quantisation, fake_quantised
 from skipnet.vision.model.resnet import Maps, ResNet
 from skipnet.vision.quantisation.calibration import observe
 
 LABEL_SMOOTHING = 0.05
 MAP_WEIGHT = 2.0
-FRAME_IMAGES = 32
+PRECONDITIONER_IMAGES = 32
 STEPS_PER_LOG = 100
 
 
-class Change(NamedTuple):
-    """What is trained for one convolution, in the units of its `Frame`."""
+class Delta(NamedTuple):
+    """What is trained for one convolution, in the units of its `Preconditioner`."""
 
     weight: Array
     bias: Array
     gain: Array
 
 
-class Frame(NamedTuple):
+type Deltas = dict[str, Delta]
+
+
+class Preconditioner(NamedTuple):
     """Folding batch norm leaves filters of very different sizes, and inputs far from zero mean.
 
     In these units one learning rate suits every filter, and a change of weights moves no mean.
@@ -56,7 +59,7 @@ class Frame(NamedTuple):
 
 class Frozen(NamedTuple):
     network: ResNet
-    frames: dict[str, Frame]
+    units: dict[str, Preconditioner]
     quantisation: Quantisation | None
     teacher: ResNet | None
 
@@ -71,30 +74,24 @@ class Objective:
     sparsity: float = 0
 
     def __call__(
-        self,
-        changes: dict[str, Change],
-        frozen: Frozen,
-        part: tuple[Batch, Int[Array, " images"]],
-        progress: Array,
+        self, deltas: Deltas, frozen: Frozen, part: tuple[Batch, Array], progress: Array
     ) -> Array:
         pixels, labels = part
-        images, network = self.preprocessing.standardised(pixels), changed(frozen, changes)
+        images, network = self.preprocessing.standardised(pixels), with_deltas(frozen, deltas)
         maps = _class_maps(network, frozen.quantisation, images)
         logits = maps.mean((1, 2))
         targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), LABEL_SMOOTHING)
         loss = self.labels * optax.softmax_cross_entropy(logits, targets).mean()
         if frozen.teacher is not None:
-            taught = _class_maps(frozen.teacher, None, images)
-            distance = divergence(taught.mean((1, 2)), logits) + MAP_WEIGHT * map_error(
-                taught, maps
-            )
-            loss += (1 - self.labels) * distance
+            wanted = _class_maps(frozen.teacher, None, images)
+            of_logits = distillation_loss(wanted.mean((1, 2)), logits)
+            loss += (1 - self.labels) * (of_logits + MAP_WEIGHT * class_map_loss(wanted, maps))
         penalty = jnp.zeros(())
         # Early on, weights must be free to cross from one integer to the next.
         if frozen.quantisation is not None and self.rounding:
             penalty += self.rounding * progress * rounding_error(network, frozen.quantisation)
         if self.sparsity:
-            penalty += self.sparsity * (1 - progress) * group_lasso(network, frozen.frames)
+            penalty += self.sparsity * (1 - progress) * group_lasso(network, frozen.units)
         # The log shows the loss alone, which the penalties' schedules would swamp.
         return loss + (penalty - jax.lax.stop_gradient(penalty))
 
@@ -106,33 +103,33 @@ def train(
     objective: Objective,
     loop: LoopSettings,
     batch_size: int,
+    spared: Container[str],
     directory: RunDirectory,
-    spared: Container[str] = (),
 ) -> Model:
-    """Under the model's quantisation, if it has one. The stem and `spared` are not trained."""
-    mesh, frames = data_mesh(), frames_of(model, images.sample(FRAME_IMAGES, loop.seed))
-    frozen = jax.device_put(Frozen(model.network, frames, model.quantisation, teacher))
+    """Trains under the model's quantisation, if it has one. The stem and `spared` stay fixed."""
+    mesh, choices = data_mesh(), backend.current()
+    units = preconditioners(model, images.sample(PRECONDITIONER_IMAGES, loop.seed))
+    frozen = jax.device_put(Frozen(model.network, units, model.quantisation, teacher))
     devices = mesh.size * hosts.count()
-    parts = math.ceil(batch_size / backend.current().microbatch_images / devices)
+    parts = math.ceil(batch_size / choices.microbatch_images / devices)
     width = math.ceil(batch_size / parts / devices) * devices
     places = np.arange(parts * width).reshape(parts, width)[:, hosts.share(width)]
 
     def example(number: int) -> tuple[np.ndarray, int]:
         index = shuffled(len(images), loop.seed, number)
         rng = np.random.default_rng([loop.seed, number, 1])
-        return augmented(images.sources[index], objective.preprocessing, rng), images.labels[index]
+        pixels = random_crop(images.sources[index], objective.preprocessing, rng)
+        return pixels, images.labels[index]
 
     def batch(step: int) -> tuple[Batch, np.ndarray]:
         numbers = np.ravel(step * parts * width + places).tolist()
-        threads = backend.current().augmenting_threads
-        pixels, labels = zip(
-            *prefetch(example, numbers, ahead=len(numbers), threads=threads), strict=True
-        )
+        made = prefetch(example, numbers, ahead=len(numbers), threads=choices.augmenting_threads)
+        pixels, labels = zip(*made, strict=True)
         return np.reshape(pixels, places.shape + pixels[0].shape), np.reshape(labels, places.shape)
 
     task = Task(
         title=directory.path.name,
-        params=no_changes(model.network, spared),
+        params=zero_deltas(model.network, spared),
         loss=objective,
         batch=batch,
         validate=lambda _: {},
@@ -141,55 +138,56 @@ def train(
     )
     logs = int(np.clip((loop.steps or 0) // STEPS_PER_LOG, 1, loop.validations))
     fit(task, replace(loop, validations=logs), directory, mesh)
-    network = jax.jit(changed)(frozen, directory.best_params(task.params))
+    network = jax.jit(with_deltas)(frozen, directory.best_params(task.params))
     return replace(model, network=jax.device_get(network))
 
 
-def no_changes(network: ResNet, spared: Container[str] = ()) -> dict[str, Change]:
+def zero_deltas(network: ResNet, spared: Container[str] = ()) -> Deltas:
     return {
-        name: Change(*(jnp.zeros(x.shape) for x in (weight, bias, bias)))
+        name: Delta(*(jnp.zeros(x.shape) for x in (weight, bias, bias)))
         for name, (weight, bias) in network.arrays.items()
         if name != "stem" and name not in spared
     }
 
 
-def frames_of(model: Model, images: Images) -> dict[str, Frame]:
-    observed, arrays, frames = observe(model, images), model.network.arrays, {}
-    for node in convolutions(model.network.graph):
+def preconditioners(model: Model, images: Images) -> dict[str, Preconditioner]:
+    """For each convolution, from its weights and its inputs on `images`."""
+    observed, arrays, units = observe(model, images), model.network.arrays, {}
+    for node in model.network.graph.convolutions():
         squares, seen = np.square(arrays[node.name][0]), observed[node.source]
         mean = seen.mean.mean(0)
         variance = np.maximum(seen.square.mean(0) - mean**2, 0)
-        frames[node.name] = Frame(
+        units[node.name] = Preconditioner(
             np.sqrt(squares.mean((0, 1, 2))), np.sqrt(variance @ squares.sum((0, 1))), mean
         )
-    return frames
+    return units
 
 
-def changed(frozen: Frozen, changes: dict[str, Change]) -> ResNet:
+def with_deltas(frozen: Frozen, deltas: Deltas) -> ResNet:
+    """The network that the trained parameters stand for."""
     arrays = frozen.network.arrays
-    for name, change in changes.items():
-        (weight, bias), frame = arrays[name], frozen.frames[name]
-        step = change.weight * frame.weight_unit + change.gain * weight
-        shift = change.bias * frame.bias_unit - frame.input_mean @ step.sum((0, 1))
+    for name, delta in deltas.items():
+        (weight, bias), unit = arrays[name], frozen.units[name]
+        step = delta.weight * unit.weight_unit + delta.gain * weight
+        shift = delta.bias * unit.bias_unit - unit.input_mean @ step.sum((0, 1))
         arrays[name] = weight + step, bias + shift
     return ResNet(frozen.network.graph, arrays)
 
 
 def rounding_error(network: ResNet, quantisation: Quantisation) -> Array:
-    """The mean squared distance of a weight from its grid, in steps of that grid."""
+    """The mean squared distance of a weight from its rounded value, in steps of its scale."""
     total = jnp.zeros(())
     for name, (weight, _) in network.arrays.items():
-        grid = quantisation.weights[name]
-        total += jnp.square(
-            (weight - jax.lax.stop_gradient(grid.nearest(weight))) / grid.scale
-        ).sum()
+        params = quantisation.weights[name]
+        rounded = jax.lax.stop_gradient(params.fake_quantise(weight))
+        total += jnp.square((weight - rounded) / params.scale).sum()
     return total / network.parameters()
 
 
-def group_lasso(network: ResNet, frames: dict[str, Frame]) -> Array:
+def group_lasso(network: ResNet, units: dict[str, Preconditioner]) -> Array:
     """The mean norm of a filter, relative to where it started. Unneeded ones shrink."""
     norms = [
-        jnp.sqrt(jnp.square(weight / (frames[name].weight_unit + 1e-12)).mean((0, 1, 2)) + 1e-8)
+        jnp.sqrt(jnp.square(weight / (units[name].weight_unit + 1e-12)).mean((0, 1, 2)) + 1e-8)
         for name, (weight, _) in network.arrays.items()
         if name != HEAD
     ]
@@ -197,6 +195,6 @@ def group_lasso(network: ResNet, frames: dict[str, Frame]) -> Array:
 
 
 def _class_maps(network: ResNet, quantisation: Quantisation | None, images: Maps) -> Maps:
-    network, edit = simulated(network.rewired(unpooled(network.graph)), quantisation)
-    # The logits' grid is too narrow for single positions.
-    return network.maps(images, lambda name, x: x if name == HEAD else edit(name, x), jnp.bfloat16)
+    network, hook = fake_quantised(network.rewired(network.graph.unpooled()), quantisation)
+    # The logits' range is too narrow for single positions.
+    return network.maps(images, lambda name, x: x if name == HEAD else hook(name, x), jnp.bfloat16)

@@ -18,10 +18,8 @@ _SEPARATE_PLANES = 2
 
 def has_low_bytes(picture: Any) -> bool:
     """Whether it is a file, not yet loaded, of which Pillow would drop the low bytes."""
-    tiles = (
-        getattr(picture, "filename", None) and picture.format in ("PNG", "TIFF") and picture.tile
-    )
-    return bool(tiles and _DEEP_COLOUR.fullmatch(_raw_mode(tiles[0])))
+    is_file = getattr(picture, "filename", None) and picture.format in ("PNG", "TIFF")
+    return bool(is_file and picture.tile and _DEEP_COLOUR.fullmatch(_raw_mode(picture.tile[0])))
 
 
 def select_low_bytes(picture: Any) -> list[int]:

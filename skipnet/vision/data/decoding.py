@@ -86,10 +86,8 @@ def _converted(picture: Image.Image, convert: Callable[[Image.Image], Image.Imag
 
 def _reduced(picture: Image.Image, convert: Callable[[Image.Image], Image.Image]) -> Image.Image:
     """Tile by tile, since each conversion makes a copy."""
-    (width, height), factor = (
-        picture.size,
-        math.ceil((math.prod(picture.size) / REDUCED_PIXELS) ** 0.5),
-    )
+    width, height = picture.size
+    factor = math.ceil((width * height / REDUCED_PIXELS) ** 0.5)
     mode, step = convert(picture.crop((0, 0, 1, 1))).mode, factor * TILE_SIDE
     result = Image.new(mode, (math.ceil(width / factor), math.ceil(height / factor)))
     for top in range(0, height, step):

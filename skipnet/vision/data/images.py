@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from jaxtyping import Int, UInt8
@@ -11,8 +10,7 @@ from jaxtyping import Int, UInt8
 from runkit.errors import UserError
 from runkit.prefetch import prefetch
 from skipnet.vision.card import Card, Preprocessing
-from skipnet.vision.data.labels import outputs_for
-from skipnet.vision.data.pictures import Source, centred
+from skipnet.vision.data.transforms import Source, centre_crop
 
 type Batch = UInt8[np.ndarray, "images size size 3"]
 THREADS = min(32, os.cpu_count() or 1)
@@ -20,8 +18,9 @@ THREADS = min(32, os.cpu_count() or 1)
 
 @dataclass(frozen=True)
 class Images:
+    """`labels` index `classes`. `origin` names them in messages."""
+
     origin: str
-    """For messages."""
     sources: Sequence[Source]
     labels: Int[np.ndarray, " images"]
     classes: tuple[str, ...]
@@ -30,16 +29,15 @@ class Images:
         return len(self.sources)
 
     def take(self, indices: Sequence[int] | np.ndarray) -> "Images":
-        return replace(
-            self, sources=[self.sources[i] for i in indices], labels=self.labels[indices]
-        )
+        sources = [self.sources[i] for i in indices]
+        return replace(self, sources=sources, labels=self.labels[indices])
 
     def sample(self, count: int, seed: int) -> "Images":
         return self.take(np.random.default_rng(seed).permutation(len(self))[:count])
 
     def known_to(self, card: Card) -> bool:
         """Whether its model has all these classes, by name."""
-        return len(outputs_for(self.classes, card)) == len(self.classes)
+        return len(card.outputs_for(self.classes)) == len(self.classes)
 
     def card_from(self, card: Card) -> Card:
         """The same card if its model knows all these classes; otherwise one for just these."""
@@ -55,11 +53,9 @@ class Images:
         """With labels that index the model's outputs."""
         if self.classes == card.classes:
             return self
-        outputs = outputs_for(self.classes, card)
+        outputs = card.outputs_for(self.classes)
         if unknown := [name for name in self.classes if name not in outputs]:
-            known = (
-                "WordNet ids such as n01440764" if card.imagenet else ", ".join(card.classes[:20])
-            )
+            known = "WordNet ids like n01440764" if card.imagenet else ", ".join(card.classes[:20])
             raise UserError(
                 f"{self.origin}: the model has no class {unknown[0]!r}; its classes are {known}"
             )
@@ -69,10 +65,8 @@ class Images:
 
 def batches(sources: Sequence[Source], preprocessing: Preprocessing, size: int) -> Iterator[Batch]:
     """Centre crops. The last batch may be short."""
-    starts = range(0, len(sources), size)
-    load = partial(_stacked, preprocessing)
-    return prefetch(load, (sources[i : i + size] for i in starts), ahead=THREADS, threads=THREADS)
 
+    def load(start: int) -> Batch:
+        return np.stack([centre_crop(x, preprocessing) for x in sources[start : start + size]])
 
-def _stacked(preprocessing: Preprocessing, sources: Sequence[Source]) -> Batch:
-    return np.stack([centred(source, preprocessing) for source in sources])
+    return prefetch(load, range(0, len(sources), size), ahead=THREADS, threads=THREADS)

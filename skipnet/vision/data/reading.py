@@ -13,15 +13,17 @@ import numpy as np
 
 from runkit.cli.console import say
 from runkit.errors import UserError
+from runkit.storage.files import local_path
+from skipnet.vision.card import class_key
 from skipnet.vision.data.images import Images
-from skipnet.vision.data.labels import class_key
-from skipnet.vision.data.pictures import IMAGE_FILE
+from skipnet.vision.data.transforms import IMAGE_FILE
 
 MAX_IMAGES, MAX_CLASSES = 5_000_000, 5_000
 _WHOLE = ""
 """The one split of a folder that holds only classes."""
 _TRAIN, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "dev", "test")
-_LITTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+_JUNK = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+_TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?")
 _ONE_READER = threading.Lock()
 """An ArrayRecord file must not be read from two threads at once."""
 
@@ -58,7 +60,7 @@ def image_files(folder: Path) -> list[Path]:
 
 def _splits(data: str | Path) -> tuple[Mapping[str, Any], Any]:
     """Each split by name, and the function that reads one."""
-    if not (folder := Path(data).expanduser()).is_dir():
+    if not (folder := local_path(data)).is_dir():
         return _tfds_splits(str(data)), _read_source
     inside = {path.name.casefold(): path for path in _entries(folder) if path.is_dir()}
     # A class can be called train, but then it holds images and not further folders.
@@ -94,7 +96,7 @@ def _read_class_folders(folder: Path) -> Images:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not _LITTER.fullmatch(path.name))
+    return sorted(path for path in folder.iterdir() if not _JUNK.fullmatch(path.name))
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -103,10 +105,7 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _tfds_splits(name: str) -> Mapping[str, Any]:
-    if (
-        not re.fullmatch(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?", name)
-        or Path(Path(name).parts[0]).exists()
-    ):
+    if not _TFDS_NAME.fullmatch(name) or Path(Path(name).parts[0]).exists():
         raise UserError(f"{name}: not a folder; give class folders or a tensorflow-datasets name")
     import tensorflow_datasets as tfds
 

@@ -12,9 +12,10 @@ from jaxtyping import Float
 from runkit.cli.console import progress_bar
 from runkit.errors import UserError
 from runkit.settings import parse
+from runkit.storage.files import local_path
 from skipnet.vision.card import Card
 from skipnet.vision.data.images import Batch, batches
-from skipnet.vision.data.pictures import Source
+from skipnet.vision.data.transforms import Source
 from skipnet.vision.inference.sessions import open_session
 
 FORMAT_KEY, FORMAT = "skipnet_format", 1
@@ -23,31 +24,35 @@ BATCH_SIZE = 8
 
 
 class Guess(NamedTuple):
+    """A class's name, and its probability from 0 to 1."""
+
     label: str
     probability: float
 
 
 @dataclass(frozen=True)
 class Classifier:
+    """Names what images show. `run` takes standardised pixels to logits."""
+
     card: Card
     run: Callable[[Float[np.ndarray, "images 3 size size"]], Float[np.ndarray, "images classes"]]
 
     @classmethod
     def open(cls, path: str | Path) -> "Classifier":
-        """A run directory, or its ONNX file."""
-        path = Path(path).expanduser()
+        """Loads a run directory or its ONNX file. A missing or damaged one raises `UserError`."""
+        path = local_path(path)
         if not (file := path / ONNX_FILE if path.is_dir() else path).is_file():
             raise UserError(f"{file}: missing; run its compress command again, or give another run")
         return cls.of_onnx(str(file))
 
     @classmethod
     def of_onnx(cls, file: str | bytes) -> "Classifier":
+        """From the local path, or the contents, of a file that `to_onnx` made."""
         origin = file if isinstance(file, str) else ONNX_FILE
         try:
             session = open_session(file)
-            metadata = {
-                k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()
-            }
+            stored = session.get_modelmeta().custom_metadata_map
+            metadata = {key: json.loads(value) for key, value in stored.items()}
             version = metadata.pop(FORMAT_KEY)
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise UserError(
@@ -55,17 +60,15 @@ class Classifier:
             ) from None
         if version != FORMAT:
             raise UserError(f"{origin}: has format {version}; this release reads {FORMAT}; upgrade")
-        name = session.get_inputs()[0].name
-        return cls(
-            parse(Card, metadata, origin), lambda images: session.run(None, {name: images})[0]
-        )
+        card, name = parse(Card, metadata, origin), session.get_inputs()[0].name
+        return cls(card, lambda images: session.run(None, {name: images})[0])
 
     def prepared(self, pixels: Batch) -> Float[np.ndarray, "images 3 size size"]:
-        return np.ascontiguousarray(
-            self.card.preprocessing.standardised(pixels).transpose(0, 3, 1, 2)
-        )
+        """What `run` takes, from cropped bytes."""
+        return self.card.preprocessing.standardised(pixels).transpose(0, 3, 1, 2).copy()
 
     def logits(self, sources: Sequence[Source], batch_size: int = BATCH_SIZE) -> np.ndarray:
+        """A row for each image, and a column for each class."""
         found = [np.zeros((0, len(self.card.classes)), np.float32)]
         with progress_bar(desc="classifying", total=len(sources)) as bar:
             for pixels in batches(sources, self.card.preprocessing, batch_size):
@@ -74,19 +77,25 @@ class Classifier:
         return np.concatenate(found)
 
     def predict(self, images: Sequence[Source | str], top: int = 5) -> list[list[Guess]]:
-        """For each file, picture or array of bytes, the likeliest classes."""
+        """Returns each image's likeliest classes, the likeliest first.
+
+        Args:
+            images: Files, Pillow images, or uint8 arrays of height by width by channels.
+            top: How many classes to give for each.
+
+        Raises:
+            UserError: If an image cannot be read.
+        """
         if isinstance(images, str | Path) or top < 1:
             raise UserError("give a list of images, and a top of 1 or more")
-        logits = self.logits([Path(x) if isinstance(x, str) else x for x in images])
+        logits = self.logits([local_path(x) if isinstance(x, str | Path) else x for x in images])
         return [
-            [
-                Guess(self.card.classes[i], float(row[i]))
-                for i in np.argsort(-row, kind="stable")[:top]
-            ]
-            for row in probabilities(logits)
+            [Guess(self.card.classes[i], float(p[i])) for i in np.argsort(-p, kind="stable")[:top]]
+            for p in probabilities(logits)
         ]
 
 
 def probabilities(logits: np.ndarray) -> np.ndarray:
+    """The softmax. Importing SciPy's would slow the start of `predict`."""
     odds = np.exp(logits - logits.max(-1, keepdims=True))
     return odds / odds.sum(-1, keepdims=True)

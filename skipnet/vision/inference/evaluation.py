@@ -1,7 +1,6 @@
 """A model's accuracy, size and speed."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,13 +12,16 @@ import numpy as np
 
 from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.storage.rundir import Record
+from runkit.stopwatch import Stopwatch
+from runkit.storage.files import local_path
+from runkit.storage.rundir import MANIFEST
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_images
 from skipnet.vision.inference.classifier import BATCH_SIZE, Classifier
 from skipnet.vision.inference.export import to_onnx
 from skipnet.vision.inference.matching import in_words, match_outputs, renamed
-from skipnet.vision.inference.runs import CompressedRun, is_run, load_model
+from skipnet.vision.inference.results import Accuracy, Figures
+from skipnet.vision.inference.runs import CompressedRun, load_model
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.quantisation.integer import integer_convs, integer_logits
@@ -35,17 +37,26 @@ def evaluate(
     *,
     engine: Literal["onnx", "jax"] = "onnx",
     batch_size: int = BATCH_SIZE,
-) -> Record:
-    """`model` may be a Hugging Face name, a model's folder or a run."""
+) -> Figures:
+    """Measures a model's accuracy, size and speed.
+
+    Args:
+        model: A model, or anything that `load_model` takes.
+        data: Class folders, a folder that holds val/, or a tensorflow-datasets name.
+        engine: ONNX Runtime on the CPU, or JAX on its devices.
+        batch_size: How many images run at once.
+
+    Raises:
+        UserError: If an image cannot be read, or the model does not know a class.
+    """
     if not 1 <= batch_size <= MAX_BATCH_SIZE or engine not in ("onnx", "jax"):
-        raise UserError(
-            f"give a batch size from 1 to {MAX_BATCH_SIZE}, and onnx or jax as the engine"
-        )
+        raise UserError(f"give a batch size from 1 to {MAX_BATCH_SIZE}, and the engine onnx or jax")
     images = data if isinstance(data, Images) else read_images(data)
     file = None
     if not isinstance(model, Model):
-        file = CompressedRun.open(model).exported() if is_run(model) else None
-        model = load_model(model)
+        path = local_path(model)
+        file = CompressedRun.open(path).exported() if (path / MANIFEST).is_file() else None
+        model = load_model(path)
     if model.card.unnamed and not images.known_to(model.card):
         sample = images.sample(max(MATCHED_IMAGES, 4 * len(images.classes)), 0)
         logits = Classifier.of_onnx(file or to_onnx(model)).logits(sample.sources)
@@ -61,13 +72,14 @@ def measure(
     engine: str = "onnx",
     batch_size: int = BATCH_SIZE,
     file: bytes | None = None,
-) -> tuple[Record, np.ndarray | None]:
+) -> tuple[Figures, np.ndarray | None]:
     """The figures, and the logits behind them. With no images there is no accuracy."""
     images, file = images and images.labelled_for(model.card), file or to_onnx(model)
     classifier = Classifier.of_onnx(file) if engine == "onnx" else in_jax(model)
     logits = None if images is None else classifier.logits(images.sources, batch_size)
-    figures = {} if images is None or logits is None else accuracy(logits, images.labels)
-    return figures | {
+    scores: Accuracy = {} if images is None or logits is None else accuracy(logits, images.labels)
+    return {
+        **scores,
         "macs": model.macs,
         "parameters": model.network.parameters(),
         "megabytes": len(file) / 1e6,
@@ -75,14 +87,11 @@ def measure(
     }, logits
 
 
-def accuracy(logits: np.ndarray, labels: np.ndarray) -> Record:
+def accuracy(logits: np.ndarray, labels: np.ndarray) -> Accuracy:
     """Ties go to the first class, as `argmax` gives them."""
     ranks = (np.argsort(-logits, kind="stable") == labels[:, None]).argmax(1)
-    return {
-        "top1": float(100 * (ranks < 1).mean()),
-        "top5": float(100 * (ranks < 5).mean()),
-        "images": len(labels),
-    }
+    top1, top5 = (float(100 * (ranks < top).mean()) for top in (1, 5))
+    return {"top1": top1, "top5": top5, "images": len(labels)}
 
 
 def images_per_second(
@@ -92,18 +101,16 @@ def images_per_second(
     fastest = [math.inf] * len(classifiers)
     for index, classifier in list(enumerate(classifiers)) * rounds:
         shape = batch_size, *[classifier.card.preprocessing.size] * 2, 3
-        images = classifier.prepared(
-            np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-        )
-        stop = time.perf_counter() + TIMED_SECONDS
-        while (began := time.perf_counter()) < stop:
-            classifier.run(images)
-            fastest[index] = min(fastest[index], time.perf_counter() - began)
+        images = classifier.prepared(np.random.default_rng(0).integers(256, size=shape, dtype="u1"))
+        with Stopwatch() as watch:
+            while (began := watch.read()) < TIMED_SECONDS:
+                classifier.run(images)
+                fastest[index] = min(fastest[index], watch.read() - began)
     return [batch_size / seconds for seconds in fastest]
 
 
 def in_jax(model: Model) -> Classifier:
-    """On JAX's devices: in integers if the model is quantised, and otherwise in float32."""
+    """Returns a classifier on JAX's devices: in integers if `model` is quantised, else float32."""
     forward: Callable
     if model.quantisation is None:
         forward = partial(jax.jit(ResNet.__call__), jax.device_put(model.network))

@@ -10,8 +10,8 @@ from onnx import TensorProto, helper, numpy_helper
 from runkit.settings import as_plain
 from skipnet.vision.inference.classifier import FORMAT, FORMAT_KEY
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import IMAGE, Node, walk
-from skipnet.vision.model.grids import LARGEST_WEIGHT
+from skipnet.vision.model.graph import IMAGE, Node
+from skipnet.vision.model.quantiser import LARGEST_WEIGHT
 from skipnet.vision.model.resnet import POOL_WINDOW
 from skipnet.vision.quantisation.integer import integer_convs
 
@@ -21,26 +21,15 @@ LOGITS = "logits"
 
 
 def to_onnx(model: Model) -> bytes:
-    writer, size = _Writer(model), model.card.preprocessing.size
-    maps = walk(model.network.graph, writer.on_grid(IMAGE, IMAGE), writer.step)
+    """Returns the contents of an ONNX file of `model`, with its preprocessing and class names."""
+    writer, size, classes = _Writer(model), model.card.preprocessing.size, len(model.card.classes)
+    maps = model.network.graph.walk(writer.quantised(IMAGE, IMAGE), writer.step)
     writer.nodes.append(helper.make_node("Flatten", [maps], [LOGITS]))
-    graph = helper.make_graph(
-        writer.nodes,
-        "resnet",
-        [helper.make_tensor_value_info(IMAGE, TensorProto.FLOAT, ["batch", 3, size, size])],
-        [
-            helper.make_tensor_value_info(
-                LOGITS, TensorProto.FLOAT, ["batch", len(model.card.classes)]
-            )
-        ],
-        writer.constants,
-    )
-    file = helper.make_model(
-        graph,
-        producer_name="skipnet",
-        ir_version=IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
-    )
+    image = helper.make_tensor_value_info(IMAGE, TensorProto.FLOAT, ["batch", 3, size, size])
+    logits = helper.make_tensor_value_info(LOGITS, TensorProto.FLOAT, ["batch", classes])
+    graph = helper.make_graph(writer.nodes, "resnet", [image], [logits], writer.constants)
+    versions = {"ir_version": IR_VERSION, "opset_imports": [helper.make_opsetid("", OPSET)]}
+    file = helper.make_model(graph, producer_name="skipnet", **versions)
     metadata = as_plain(model.card) | {FORMAT_KEY: FORMAT}
     helper.set_model_props(file, {key: json.dumps(value) for key, value in metadata.items()})
     return file.SerializeToString()
@@ -58,44 +47,43 @@ class _Writer:
 
     def step(self, node: Node, x: str, residual: str | None) -> str:
         if node.op == "mean_pool":
-            return self.on_grid(node.name, self._add("GlobalAveragePool", x))
+            return self.quantised(node.name, self._add("GlobalAveragePool", x))
         side = POOL_WINDOW if node.op == "max_pool" else len(self._arrays[node.name][0])
         window = {"kernel_shape": [side] * 2, "strides": [node.stride] * 2, "pads": [side // 2] * 4}
         if node.op == "max_pool":
-            return self.on_grid(node.name, self._add("MaxPool", x, **window))
+            return self.quantised(node.name, self._add("MaxPool", x, **window))
         y = self._add("Conv", x, *self._weight_and_bias(node.name), **window)
         if residual:
-            y = self._add("Add", self.on_grid(node.branch, y), residual)
-        # On a grid that starts at zero, quantising is the ReLU.
-        return self.on_grid(
-            node.name, self._add("Relu", y) if node.relu and not self._quantisation else y
-        )
+            y = self._add("Add", self.quantised(node.branch, y), residual)
+        if node.relu and not self._quantisation:  # With a zero point of 0, quantising is the ReLU.
+            y = self._add("Relu", y)
+        return self.quantised(node.name, y)
 
-    def on_grid(self, name: str, x: str) -> str:
+    def quantised(self, name: str, x: str) -> str:
         if self._quantisation is None:
             return x
-        grid = self._quantisation.activations[name]
-        scale_and_zero = np.float32(grid.scale), np.uint8(grid.zero)
+        params = self._quantisation.activations[name]
+        scale_and_zero = np.float32(params.scale), np.uint8(params.zero)
         integers = self._add("QuantizeLinear", x, *scale_and_zero)
-        if grid.bits < 8:
-            integers = self._add("Clip", integers, np.uint8(grid.low), np.uint8(grid.high))
+        if params.bits < 8:
+            integers = self._add("Clip", integers, np.uint8(params.low), np.uint8(params.high))
         return self._add("DequantizeLinear", integers, *scale_and_zero)
 
     def _weight_and_bias(self, name: str) -> tuple[Any, Any]:
         if self._quantisation is None:
             weight, bias = map(np.asarray, self._arrays[name])
             return weight.transpose(3, 2, 0, 1), bias
-        (integers, bias, unit), grid = self._integers[name], self._quantisation.weights[name]
+        (integers, bias, unit), params = self._integers[name], self._quantisation.weights[name]
         stored: Any = integers.transpose(3, 2, 0, 1)
-        if grid.bits <= 4:
+        if params.bits <= 4:
             # A runtime folds the cast when it loads the file, and then finds an int8 convolution.
             stored = self._add("Cast", stored.astype(ml_dtypes.int4), to=TensorProto.INT8)
         zeros: np.ndarray = np.zeros(len(bias), np.int8)
-        if grid.high > LARGEST_WEIGHT:
+        if params.high > LARGEST_WEIGHT:
             # From an earlier release. The kernels for unsigned weights are slower, but exact.
             stored, zeros = ((x.astype(np.int16) + 128).astype(np.uint8) for x in (stored, zeros))
         return (
-            self._add("DequantizeLinear", stored, np.asarray(grid.scale), zeros, axis=0),
+            self._add("DequantizeLinear", stored, np.asarray(params.scale), zeros, axis=0),
             self._add("DequantizeLinear", bias, unit, axis=0),
         )
 

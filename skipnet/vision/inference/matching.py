@@ -7,9 +7,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 
-from skipnet.vision.card import Card, placeholder
+from skipnet.vision.card import Card, class_key, placeholder
 from skipnet.vision.data.images import Images
-from skipnet.vision.data.labels import class_key
 from skipnet.vision.inference.classifier import probabilities
 
 LEAST_SKILL = 0.5
@@ -81,9 +80,8 @@ def renamed(card: Card, outputs: dict[str, int]) -> Card:
 
 def in_words(outputs: dict[str, int]) -> str:
     pairs = sorted((index, name) for name, index in outputs.items())
-    return ", ".join(f"{index} is {name}" for index, name in pairs[:10]) + ", ..." * (
-        len(pairs) > 10
-    )
+    listed = ", ".join(f"{index} is {name}" for index, name in pairs[:10])
+    return f"{listed}, ..." if len(pairs) > 10 else listed
 
 
 def _usual_orders(names: tuple[str, ...], outputs: int) -> list[np.ndarray]:

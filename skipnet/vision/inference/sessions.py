@@ -12,29 +12,26 @@ probe (uint8[1, 4] x, int8[4, 1] w) => (int32[1, 1] y) { y = MatMulInteger(x, w)
 
 
 def open_session(file: str | bytes) -> onnxruntime.InferenceSession:
-    options = session_options()
-    if _int8_saturates():
-        # For files of earlier releases: it makes weights beyond 64 unsigned, and leaves others.
-        options.add_session_config_entry("session.x64quantprecision", "1")
-    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+    """Of an ONNX file's path or contents, on the CPU."""
+    return _session(file, unsigned_weights=_int8_saturates())
 
 
-def session_options() -> onnxruntime.SessionOptions:
+def _session(file: str | bytes, unsigned_weights: bool) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # Its default counts the machine's cores, also those that this process may not use.
     usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     options.intra_op_num_threads = len(usable)
     # Idle threads would otherwise spin, and starve those that decode images.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
+    if unsigned_weights:
+        # For files of earlier releases: it makes weights beyond 64 unsigned, and leaves others.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
 
 @functools.cache
 def _int8_saturates() -> bool:
     """Without VNNI, x86 adds pairs of products in 16 bits."""
-    probe = onnx.parser.parse_model(_PROBE).SerializeToString()
-    session = onnxruntime.InferenceSession(
-        probe, session_options(), providers=["CPUExecutionProvider"]
-    )
+    session = _session(onnx.parser.parse_model(_PROBE).SerializeToString(), unsigned_weights=False)
     largest = {"x": np.full((1, 4), 255, np.uint8), "w": np.full((4, 1), 127, np.int8)}
     return session.run(None, largest)[0].item() != 4 * 255 * 127

@@ -1,6 +1,7 @@
-"""A network with its card and, once it is quantised, its grids; and the file that holds them."""
+"""A network with its card and, once it is quantised, its scales; and the file that holds them."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,21 +13,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from runkit import backend
 from runkit.errors import UserError
 from runkit.settings import as_plain, parse
 from runkit.storage.tensor_file import load_tensors, save_tensors
 from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.data.images import Batch, Images, batches
 from skipnet.vision.model.graph import Node
-from skipnet.vision.model.grids import Quantisation, QuantParams, rounded_network, simulated
+from skipnet.vision.model.quantiser import (
+    Quantisation,
+    QuantParams,
+    fake_quantised,
+    rounded_network,
+)
 from skipnet.vision.model.resnet import ResNet
+from skipnet.vision.settings import Budget
 
-BATCH = 8
-"""Images in a pass that measures the network. Calibration samples each pass alike."""
+BATCH_STEP = 8
+"""A batch that measures the network has a multiple of this many images."""
 
 
 @dataclass(frozen=True)
 class Model:
+    """A network, its preprocessing and classes, and its scales and zero points if quantised."""
+
     network: ResNet
     card: Card
     quantisation: Quantisation | None = None
@@ -34,6 +44,9 @@ class Model:
     @property
     def macs(self) -> int:
         return self.network.macs(self.card.preprocessing.size)
+
+    def cost(self, budget: Budget) -> int:
+        return self.macs if budget == "macs" else self.network.parameters()
 
     def dequantised(self) -> "Model":
         """In float32, with the weights as they were rounded."""
@@ -48,19 +61,21 @@ class Model:
             digest.update(np.asarray(array).tobytes())
         return digest.hexdigest()[:16]
 
-    def whole_batches(self, images: Images) -> Iterator[Batch]:
+    def padded_batches(self, images: Images) -> Iterator[Batch]:
         """Of one shape, so that one program serves: the last is filled with the first images."""
-        filled = images.take(np.resize(np.arange(len(images)), -(-len(images) // BATCH) * BATCH))
-        return batches(filled.sources, self.card.preprocessing, BATCH)
+        count = math.ceil(len(images) / backend.current().microbatch_images)
+        size = math.ceil(len(images) / count / BATCH_STEP) * BATCH_STEP
+        filled = images.take(np.resize(np.arange(len(images)), count * size))
+        return batches(filled.sources, self.card.preprocessing, size)
 
     def logits(self, images: Images) -> Float[np.ndarray, "images classes"]:
         """In float32, with any quantisation simulated."""
-        run = partial(
-            logits_of, self.card.preprocessing, *jax.device_put((self.network, self.quantisation))
-        )
-        return np.concatenate([run(batch) for batch in self.whole_batches(images)])[: len(images)]
+        arrays = jax.device_put((self.network, self.quantisation))
+        run = partial(logits_of, self.card.preprocessing, *arrays)
+        return np.concatenate([run(batch) for batch in self.padded_batches(images)])[: len(images)]
 
     def save(self, path: Path) -> None:
+        """Writes one safetensors file, which `load_model` reads."""
         description = {"graph": self.network.graph, "card": as_plain(self.card)}
         save_tensors(path, self._tree, "model", description)
 
@@ -76,7 +91,7 @@ class Model:
                 part, name, field = key.split("/")
                 parts.setdefault(part, {}).setdefault(name, {})[field] = array
             convs = {name: (x["weight"], x["bias"]) for name, x in parts["convs"].items()}
-            network = ResNet(tuple(Node(*node) for node in description["graph"]), convs)
+            network = ResNet((Node(*node) for node in description["graph"]), convs)
             quantisation = _quantisation_of(parts) if "weights" in parts else None
             card = description["card"]
         except (KeyError, TypeError, ValueError) as error:
@@ -96,8 +111,9 @@ class Model:
 def logits_of(
     preprocessing: Preprocessing, network: ResNet, quantisation: Quantisation | None, pixels: Batch
 ) -> Float[Array, "images classes"]:
-    network, edit = simulated(network, quantisation)
-    return network(preprocessing.standardised(jnp.asarray(pixels)), edit)
+    """From bytes, in float32, with any quantisation simulated."""
+    network, hook = fake_quantised(network, quantisation)
+    return network(preprocessing.standardised(jnp.asarray(pixels)), hook)
 
 
 def _quantisation_of(parts: dict[str, Any]) -> Quantisation:
@@ -105,6 +121,5 @@ def _quantisation_of(parts: dict[str, Any]) -> Quantisation:
         {name: QuantParams(**fields) for name, fields in parts[part].items()}
         for part in ("weights", "activations")
     )
-    return Quantisation(
-        weights, activations, {name: x["mean"] for name, x in parts["means"].items()}
-    )
+    means = {name: x["mean"] for name, x in parts["means"].items()}
+    return Quantisation(weights, activations, means)

@@ -26,7 +26,66 @@ class Node(NamedTuple):
         return f"{self.name}.branch" if self.residual else self.name
 
 
-type Graph = tuple[Node, ...]
+class Graph(tuple[Node, ...]):
+    """Nodes in the order in which they run."""
+
+    def walk[T](self, images: T, step: Callable[[Node, T, T | None], T]) -> T:
+        """The last node's value, where `step(node, source, residual)` gives each node's."""
+        values = {IMAGE: images}
+        for index, node in enumerate(self):
+            values[node.name] = step(node, values[node.source], values.get(node.residual or ""))
+            values = {name: values[name] for name in values.keys() & self.needed_after(index)}
+        return values[self[-1].name]
+
+    def needed_after(self, index: int) -> set[str | None]:
+        """The outputs that must be kept once the node at `index` has run."""
+        later = self[index + 1 :]
+        return {self[-1].name, *(node.source for node in later), *(node.residual for node in later)}
+
+    def convolutions(self) -> list[Node]:
+        return [node for node in self if node.op == "conv"]
+
+    def unpooled(self) -> "Graph":
+        """With the head at every position. It is linear, so the mean of its maps is the logits."""
+        return Graph((*self[:-2], self[-1]._replace(source=self[-2].source)))
+
+    def channel_groups(self) -> dict[str, str]:
+        """For each output, the first one with the same channels. Those must be pruned together."""
+        found = {IMAGE: IMAGE}
+        for node in self:
+            shared = node.residual if node.op == "conv" else node.source
+            found[node.name] = found[shared] if shared else node.name
+        return found
+
+    def droppable_blocks(self) -> dict[str, Node]:
+        """The blocks whose shortcut is the identity, each with its last node."""
+        projected = {node.block for node in self if node.name.endswith(".shortcut")}
+        return {node.block: node for node in self if node.residual and node.block not in projected}
+
+    def without_block(self, block: str) -> "Graph":
+        """What read the block's output reads its input instead."""
+        last = self.droppable_blocks()[block]
+
+        def rewired(node: Node) -> Node:
+            ends = (end for end in ("source", "residual") if getattr(node, end) == last.name)
+            return node._replace(**dict.fromkeys(ends, last.residual))  # type: ignore[arg-type]
+
+        return Graph(rewired(node) for node in self if node.block != block)
+
+    def last_stage(self) -> str:
+        """What the names of its nodes start with."""
+        return self[-3].name.partition(".")[0] + "."
+
+    def class_specific(self) -> frozenset[str]:
+        """The last stage and the head, where a channel answers to only a few classes."""
+        return frozenset({HEAD, *(n.name for n in self if n.name.startswith(self.last_stage()))})
+
+    def positions(self, size: int) -> dict[str, int]:
+        """The height times the width of each output, for a square image."""
+        sides = {IMAGE: size}
+        for n in self:
+            sides[n.name] = 1 if n.op == "mean_pool" else -(-sides[n.source] // n.stride)
+        return {name: side**2 for name, side in sides.items()}
 
 
 def resnet_graph(stages: Sequence[Sequence[Sequence[int]]], projected: Iterable[str]) -> Graph:
@@ -44,72 +103,4 @@ def resnet_graph(stages: Sequence[Sequence[Sequence[int]]], projected: Iterable[
                 added = residual if number == len(strides) else None
                 nodes.append(Node(f"{block}.conv{number}", source, "conv", stride, True, added))
                 source = nodes[-1].name
-    return (*nodes, Node(FEATURES, nodes[-1].name, "mean_pool"), Node(HEAD, FEATURES))
-
-
-def walk[T](graph: Graph, images: T, step: Callable[[Node, T, T | None], T]) -> T:
-    """The last node's value, where `step(node, source, residual)` gives each node's."""
-    values = {IMAGE: images}
-    for index, node in enumerate(graph):
-        values[node.name] = step(node, values[node.source], values.get(node.residual or ""))
-        values = {name: values[name] for name in values.keys() & needed_after(graph, index)}
-    return values[graph[-1].name]
-
-
-def needed_after(graph: Graph, index: int) -> set[str | None]:
-    later = graph[index + 1 :]
-    return {graph[-1].name, *(node.source for node in later), *(node.residual for node in later)}
-
-
-def convolutions(graph: Graph) -> list[Node]:
-    return [node for node in graph if node.op == "conv"]
-
-
-def unpooled(graph: Graph) -> Graph:
-    """With the head at every position. It is linear, so the mean of its maps is the logits."""
-    return (*graph[:-2], graph[-1]._replace(source=graph[-2].source))
-
-
-def spaces(graph: Graph) -> dict[str, str]:
-    """For each output, the first one with the same channels. Those must be pruned together."""
-    found = {IMAGE: IMAGE}
-    for node in graph:
-        shared = node.residual if node.op == "conv" else node.source
-        found[node.name] = found[shared] if shared else node.name
-    return found
-
-
-def droppable_blocks(graph: Graph) -> dict[str, Node]:
-    """The blocks whose shortcut is the identity, each with its last node."""
-    projected = {node.block for node in graph if node.name.endswith(".shortcut")}
-    return {node.block: node for node in graph if node.residual and node.block not in projected}
-
-
-def without_block(graph: Graph, block: str) -> Graph:
-    last = droppable_blocks(graph)[block]
-
-    def rewired(node: Node) -> Node:
-        ends = {"source": node.source, "residual": node.residual}
-        return node._replace(**{end: last.residual for end in ends if ends[end] == last.name})  # type: ignore[arg-type]
-
-    return tuple(rewired(node) for node in graph if node.block != block)
-
-
-def last_stage(graph: Graph) -> str:
-    """What the names of its nodes start with."""
-    return graph[-3].name.partition(".")[0] + "."
-
-
-def class_specific(graph: Graph) -> frozenset[str]:
-    """The last stage and the head, where a channel answers to only a few classes."""
-    return frozenset(node.name for node in graph if node.name.startswith(last_stage(graph))) | {
-        HEAD
-    }
-
-
-def positions(graph: Graph, size: int) -> dict[str, int]:
-    """The height times the width of each output, for a square image."""
-    sides = {IMAGE: size}
-    for node in graph:
-        sides[node.name] = 1 if node.op == "mean_pool" else -(-sides[node.source] // node.stride)
-    return {name: side**2 for name, side in sides.items()}
+    return Graph((*nodes, Node(FEATURES, nodes[-1].name, "mean_pool"), Node(HEAD, FEATURES)))

@@ -11,9 +11,8 @@ from runkit.cli.console import say
 from runkit.errors import UserError
 from runkit.settings import parse
 from skipnet.hub import Tensors, model_folder, read_json
-from skipnet.vision.card import Card, Interpolation, Preprocessing, placeholder
-from skipnet.vision.data.labels import wordnet_ids
-from skipnet.vision.model.graph import HEAD, convolutions, resnet_graph
+from skipnet.vision.card import Card, Interpolation, Preprocessing, placeholder, wordnet_ids
+from skipnet.vision.model.graph import HEAD, resnet_graph
 from skipnet.vision.model.resnet import ResNet
 
 NORM_EPSILON = 1e-5
@@ -24,6 +23,8 @@ _BLOCK = r"resnet\.encoder\.stages\.(\d+)\.layers\.(\d+)"
 
 
 def load_pretrained(name: str | Path) -> tuple[ResNet, Card]:
+    """From a folder or a Hugging Face name, with batch norm folded into the convolutions."""
+
     def checked_config(folder: Path) -> dict[str, Any]:
         config = read_json(folder / "config.json")
         kind = config.get("model_type"), config.get("hidden_act", "relu")
@@ -40,9 +41,7 @@ def load_pretrained(name: str | Path) -> tuple[ResNet, Card]:
     try:
         preprocessing = _of_timm(config) if _is_from_timm(config) else _of_transformers(folder)
     except (KeyError, TypeError, ValueError, IndexError, ZeroDivisionError) as error:
-        raise UserError(
-            f"{folder}: unusable preprocessing ({error!r}); restore its files"
-        ) from None
+        raise UserError(f"{folder}: bad preprocessing ({error!r}); restore its files") from None
     outputs = len(network.arrays[HEAD][1])
     return network, _card(parse(Preprocessing, preprocessing, folder), config, outputs)
 
@@ -67,9 +66,8 @@ def _network(folder: Path, config: dict[str, Any]) -> ResNet:
         return [2 if halves and number == place else 1 for number in range(2 + bottleneck)]
 
     def count(pattern: str, first: int) -> range:
-        return range(
-            first, next(n for n in itertools.count(first) if pattern.format(n) not in unused)
-        )
+        end = next(n for n in itertools.count(first) if pattern.format(n) not in unused)
+        return range(first, end)
 
     stages = [
         [strides(stage, index) for index in count(f"layer{stage}.{{}}.conv1.weight", 0)]
@@ -79,25 +77,18 @@ def _network(folder: Path, config: dict[str, Any]) -> ResNet:
     graph = resnet_graph(stages, [f"stage{match[1]}.shortcut" for match in matches if match])
 
     arrays = {HEAD: (take("fc.weight").T[None, None], take("fc.bias"))}
-    for node in convolutions(graph)[:-1]:
-        conv = (
-            node.name.replace("stem", "conv1")
-            .replace("stage", "layer")
-            .replace("shortcut", "downsample.0")
-        )
+    for node in graph.convolutions()[:-1]:
+        conv = node.name.replace("stem", "conv1").replace("stage", "layer")
+        conv = conv.replace("shortcut", "downsample.0")
         norm = conv.replace("conv", "bn").replace("downsample.0", "downsample.1")
         gain, shift, mean, variance = (take(f"{norm}.{part}") for part in _NORM)
         gain /= np.sqrt(variance + NORM_EPSILON)
         weight = np.ascontiguousarray(take(f"{conv}.weight").transpose(2, 3, 1, 0))
         arrays[node.name] = weight * gain, shift - mean * gain
     if unused:
-        raise UserError(
-            f"{folder}: has weights that a plain ResNet lacks, such as {min(unused.values())}"
-        )
+        raise UserError(f"{folder}: has weights that ResNets lack, such as {min(unused.values())}")
     if arrays["stem"][0].shape[2] != 3:
-        raise UserError(
-            f"{folder}: does not take RGB images; give a model with three input channels"
-        )
+        raise UserError(f"{folder}: does not take RGB; give a model with three input channels")
     return ResNet(graph, arrays)
 
 

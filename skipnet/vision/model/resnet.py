@@ -1,24 +1,25 @@
 """A ResNet of any depth and widths, with batch norm folded into its convolutions."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Num
 
 from runkit import backend
-from skipnet.vision.model.graph import Graph, Node, convolutions, positions, walk
+from skipnet.vision.model.graph import Graph, Node
 
 type Maps = Float[Array, "images height width channels"]
-type Edit = Callable[[str, Maps], Maps]
+type Hook = Callable[[str, Maps], Maps]
 """Sees each named output, and may change it."""
 POOL_WINDOW = 3
 
 
-def unedited(_: str, maps: Maps) -> Maps:
+def no_hook(_: str, maps: Maps) -> Maps:
     return maps
 
 
@@ -32,37 +33,38 @@ class Conv(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    def __init__(self, graph: Graph, arrays: Mapping[str, tuple[Any, Any]]) -> None:
+    def __init__(self, nodes: Iterable[Node], arrays: Mapping[str, tuple[Any, Any]]) -> None:
         """`arrays` holds each convolution's weight and bias."""
-        self.graph = nnx.static(graph)
-        self.convs = nnx.Dict({node.name: Conv(*arrays[node.name]) for node in convolutions(graph)})
+        self.graph = nnx.static(graph := Graph(nodes))
+        self.convs = nnx.Dict({n.name: Conv(*arrays[n.name]) for n in graph.convolutions()})
 
-    def __call__(self, images: Maps, edit: Edit = unedited) -> Float[Array, "images classes"]:
-        return self.maps(images, edit).mean((1, 2))
+    def __call__(self, images: Maps, hook: Hook = no_hook) -> Float[Array, "images classes"]:
+        return self.maps(images, hook).mean((1, 2))
 
-    def maps(self, images: Maps, edit: Edit = unedited, dtype: Any = jnp.float32) -> Maps:
+    def maps(self, images: Maps, hook: Hook = no_hook, dtype: Any = jnp.float32) -> Maps:
         """The last node's output. `dtype` is that of the products' operands."""
         arrays = self.arrays
 
         def step(node: Node, x: Maps, residual: Maps | None) -> Maps:
-            return apply(node, arrays.get(node.name), x, residual, edit, dtype)
+            return apply(node, arrays.get(node.name), x, residual, hook, dtype)
 
-        return walk(self.graph, edit(self.graph[0].source, images), step)
+        return self.graph.walk(hook(self.graph[0].source, images), step)
 
     @property
     def arrays(self) -> dict[str, tuple[Any, Any]]:
         """Each convolution's weight and bias, in NumPy or in JAX as they were given."""
-        return {node.name: self.convs[node.name].arrays for node in convolutions(self.graph)}
+        return {node.name: self.convs[node.name].arrays for node in self.graph.convolutions()}
 
-    def rewired(self, graph: Graph) -> "ResNet":
-        return ResNet(graph, self.arrays)
+    def rewired(self, nodes: Iterable[Node]) -> "ResNet":
+        """The same weights, under other wiring."""
+        return ResNet(nodes, self.arrays)
 
     def parameters(self) -> int:
         return sum(weight.size + bias.size for weight, bias in self.arrays.values())
 
     def macs(self, size: int) -> int:
         """Multiply-accumulates for one square image."""
-        places = positions(self.graph, size)
+        places = self.graph.positions(size)
         return sum(places[name] * weight.size for name, (weight, _) in self.arrays.items())
 
 
@@ -71,17 +73,17 @@ def apply(
     arrays: tuple[Array, Array] | None,
     x: Maps,
     residual: Maps | None,
-    edit: Edit = unedited,
+    hook: Hook = no_hook,
     dtype: Any = jnp.float32,
 ) -> Maps:
+    """One node's output. A pool has no `arrays`."""
     if arrays is None:
-        return edit(
-            node.name, max_pool(x) if node.op == "max_pool" else x.mean((1, 2), keepdims=True)
-        )
+        y = max_pool(x) if node.op == "max_pool" else x.mean((1, 2), keepdims=True)
+        return hook(node.name, y)
     y = convolve(x.astype(dtype), arrays[0].astype(dtype), node.stride) + arrays[1]
     if residual is not None:
-        y = edit(node.branch, y) + residual
-    return edit(node.name, jax.nn.relu(y) if node.relu else y)
+        y = hook(node.branch, y) + residual
+    return hook(node.name, jax.nn.relu(y) if node.relu else y)
 
 
 def convolve(x: Num[Array, "..."], weight: Any, stride: int, padding: Any = 0) -> Any:
@@ -93,9 +95,7 @@ def convolve(x: Num[Array, "..."], weight: Any, stride: int, padding: Any = 0) -
     has_kernel = x.dtype != jnp.int8 or choices.native_int8_convolution
     if has_kernel and len(weight) > choices.widest_kernel_as_matmul:
         # The gradient of a convolution needs operands and a result of one type.
-        summed_in = (
-            result if x.dtype == jnp.int8 or choices.sums_convolutions_in_float32 else x.dtype
-        )
+        widened = x.dtype == jnp.int8 or choices.sums_convolutions_in_float32
         return jax.lax.conv_general_dilated(
             _padded(x, len(weight), padding),
             weight,
@@ -103,7 +103,7 @@ def convolve(x: Num[Array, "..."], weight: Any, stride: int, padding: Any = 0) -
             "VALID",
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
             precision=precision,
-            preferred_element_type=summed_in,
+            preferred_element_type=result if widened else x.dtype,
         ).astype(result)
     columns = jnp.concatenate(_windows(x, len(weight), stride, padding), axis=-1)
     matrix = weight.reshape(-1, weight.shape[-1])
@@ -116,6 +116,10 @@ def convolve(x: Num[Array, "..."], weight: Any, stride: int, padding: Any = 0) -
 def max_pool(x: Num[Array, "..."]) -> Array:
     """Of what follows a ReLU."""
     lowest = jnp.iinfo(x.dtype).min if x.dtype == jnp.int8 else 0
+    if backend.current().widest_kernel_as_matmul < POOL_WINDOW:
+        window, padded = (1, POOL_WINDOW, POOL_WINDOW, 1), _padded(x, POOL_WINDOW, lowest)
+        start = np.array(lowest or -np.inf, x.dtype)
+        return jax.lax.reduce_window(padded, start, jax.lax.max, window, (1, 2, 2, 1), "VALID")
     return functools.reduce(jnp.maximum, _windows(x, POOL_WINDOW, 2, lowest))
 
 

@@ -1,4 +1,4 @@
-"""Refits each layer of a cut network, by least squares, to the outputs that it had before.
+"""Refits each layer of a pruned network, by least squares, to the outputs that it had before.
 
 Layers are fitted in order, each on what the fitted ones before it really give, so each also makes
 up for their errors and for any dropped block.
@@ -15,24 +15,25 @@ import numpy as np
 from runkit.cli.console import progress_bar
 from skipnet.vision.data.images import Images
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import IMAGE, Graph, Node, needed_after, spaces, unpooled
+from skipnet.vision.model.graph import IMAGE, Graph, Node
 from skipnet.vision.model.resnet import Maps, ResNet, apply
-from skipnet.vision.pruning.cutting import Cut, removed
 from skipnet.vision.pruning.least_squares import Rows, refit
+from skipnet.vision.pruning.planning import PruningPlan, pruned
 
 MOST_ROWS, ROWS_PER_INPUT = 24_000, 64
 """Positions on which a layer is fitted."""
 STORED = jnp.bfloat16
+type Inputs = list[tuple[Maps, Maps | None]]
 
 
-def reconstructed(model: Model, cut: Cut, images: Images, spared: Container[str] = ()) -> ResNet:
+def reconstructed(model: Model, plan: PruningPlan, images: Images, spared: Container) -> ResNet:
     """A layer in `spared` is refitted only if it has lost inputs."""
-    smaller = removed(model.network, cut)
+    smaller = pruned(model.network, plan)
     old, new = model.network.arrays, smaller.arrays
     standardised = jax.jit(lambda x: model.card.preprocessing.standardised(x).astype(STORED))
-    inputs = [standardised(pixels) for pixels in model.whole_batches(images)]
+    inputs = [standardised(pixels) for pixels in model.padded_batches(images)]
     before, after = _Pass(model.network.graph, inputs), _Pass(smaller.graph, inputs)
-    space_of, changed = spaces(before.graph), False
+    group_of, changed = before.graph.channel_groups(), False
 
     for node in progress_bar(before.graph, desc="reconstructing"):
         own, arrays = after.node(node.name), jax.device_put(old.get(node.name))
@@ -41,7 +42,7 @@ def reconstructed(model: Model, cut: Cut, images: Images, spared: Container[str]
         sums = before.sums(node, arrays)
         if own is not None:
             if narrowed or (changed and arrays is not None and node.name not in spared):
-                kept = cut.kept.get(space_of[node.name], np.arange(len(arrays[1])))
+                kept = plan.kept.get(group_of[node.name], np.arange(len(arrays[1])))
                 new[own.name] = _refitted(own, new[own.name], after.inputs(own), sums, kept)
             after.advance(own, after.sums(own, jax.device_put(new.get(own.name))))
         before.advance(node, sums)
@@ -52,22 +53,22 @@ class _Pass:
     """All the images, taken through a network one node at a time."""
 
     def __init__(self, graph: Graph, images: list[Maps]) -> None:
-        self.graph, self._values = unpooled(graph), {IMAGE: list(images)}
+        self.graph, self._values = graph.unpooled(), {IMAGE: list(images)}
 
     def node(self, name: str) -> Node | None:
         return next((node for node in self.graph if node.name == name), None)
 
-    def inputs(self, node: Node) -> list[tuple[Maps, Maps | None]]:
+    def inputs(self, node: Node) -> Inputs:
         sources = self._values[node.source]
         residuals = self._values[node.residual] if node.residual else [None] * len(sources)
         return list(zip(sources, residuals, strict=True))
 
     def sums(self, node: Node, arrays: tuple | None) -> list[Maps]:
         """The node's outputs before its ReLU. Inputs that are needed no more are freed."""
-        inputs, needed = self.inputs(node)[::-1], needed_after(self.graph, self.graph.index(node))
+        inputs, needed = self.inputs(node)[::-1], self.graph.needed_after(self.graph.index(node))
         self._values = {name: maps for name, maps in self._values.items() if name in needed}
         return [
-            _sum(_anonymous(node), arrays, *inputs.pop()).block_until_ready()
+            _sum(_unnamed(node), arrays, *inputs.pop()).block_until_ready()
             for _ in range(len(inputs))
         ]
 
@@ -75,7 +76,7 @@ class _Pass:
         self._values[node.name] = [_relu(maps) for maps in sums] if node.relu else sums
 
 
-def _anonymous(node: Node) -> Node:
+def _unnamed(node: Node) -> Node:
     """Nodes that differ only in name share a compiled program."""
     return Node("", "", node.op, node.stride)
 
@@ -89,25 +90,18 @@ def _sum(node: Node, arrays: tuple | None, x: Maps, residual: Maps | None) -> Ma
 
 
 def _refitted(
-    node: Node,
-    arrays: tuple,
-    inputs: list[tuple[Maps, Maps | None]],
-    targets: list[Maps],
-    kept: np.ndarray,
+    node: Node, arrays: tuple, inputs: Inputs, targets: list[Maps], kept: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     weight, bias = arrays
     matrix, shape = weight.reshape(-1, len(bias)), targets[0].shape[:3]
     rng = np.random.default_rng(0)
     count = math.ceil(min(MOST_ROWS, ROWS_PER_INPUT * len(matrix)) / len(inputs))
-    places = [
-        np.unravel_index(np.sort(rng.permutation(math.prod(shape))[:count]), shape) for _ in inputs
-    ]
+    chosen = (np.sort(rng.permutation(math.prod(shape))[:count]) for _ in inputs)
+    places = [np.unravel_index(flat, shape) for flat in chosen]
 
     def gathered(batches: Iterable, side: int = 1, stride: int = 1) -> np.ndarray:
-        parts = [
-            _windows_at(np.asarray(x), at, side, stride)
-            for x, at in zip(batches, places, strict=True)
-        ]
+        pairs = zip(batches, places, strict=True)
+        parts = [_windows_at(np.asarray(x), at, side, stride) for x, at in pairs]
         return np.concatenate(parts).astype(np.float32)
 
     sources, residuals = zip(*inputs, strict=True)

@@ -1,1 +1,1 @@
-"""Fixed-point weights and activations: grids, calibration, bit widths and integer inference."""
+"""Fixed-point weights and activations: calibration, bit widths and integer inference."""

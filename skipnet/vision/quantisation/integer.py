@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int8, Int32
 
-from skipnet.vision.model.graph import IMAGE, Graph, Node, convolutions, walk
-from skipnet.vision.model.grids import Quantisation, QuantParams
+from skipnet.vision.model.graph import IMAGE, Graph, Node
+from skipnet.vision.model.quantiser import Quantisation, QuantParams
 from skipnet.vision.model.resnet import Maps, ResNet, convolve, max_pool
 
 SHIFT = 128
@@ -26,29 +26,26 @@ class IntegerConv(NamedTuple):
 def integer_convs(network: ResNet, quantisation: Quantisation) -> dict[str, IntegerConv]:
     """In NumPy, since every pruned shape would compile a program for one use."""
     arrays, convs = jax.device_get(network.arrays), {}
-    for node in convolutions(network.graph):
-        (weight, bias), grid = arrays[node.name], quantisation.weights[node.name]
-        integers, accumulator = grid.integers(weight), quantisation.bias_grid(node)
-        bias = accumulator.integers(
-            quantisation.corrected(node, bias, grid.values(integers) - weight)
-        )
-        convs[node.name] = IntegerConv(
-            integers.astype(np.int8), bias.astype(np.int32), accumulator.scale
-        )
+    for node in network.graph.convolutions():
+        (weight, bias), params = arrays[node.name], quantisation.weights[node.name]
+        integers, accumulator = params.quantise(weight), quantisation.bias_params(node)
+        bias = quantisation.corrected(node, bias, params.dequantise(integers) - weight)
+        bias = accumulator.quantise(bias).astype(np.int32)
+        convs[node.name] = IntegerConv(integers.astype(np.int8), bias, accumulator.scale)
     return convs
 
 
 @partial(jax.jit, static_argnums=0)
 def integer_logits(
-    graph: Graph, convs: dict[str, IntegerConv], grids: dict[str, QuantParams], images: Maps
+    graph: Graph, convs: dict[str, IntegerConv], quantisers: dict[str, QuantParams], images: Maps
 ) -> Float[Array, "images classes"]:
     """int8 products with int32 sums. Only the rescaling between layers is in float32."""
 
     def stored(name: str, values: Array) -> Array:
-        return (grids[name].integers(values) - SHIFT).astype(jnp.int8)
+        return (quantisers[name].quantise(values) - SHIFT).astype(jnp.int8)
 
     def values(name: str, x: Array) -> Array:
-        return grids[name].values(x.astype(jnp.float32) + SHIFT)
+        return quantisers[name].dequantise(x.astype(jnp.float32) + SHIFT)
 
     def step(node: Node, x: Array, residual: Array | None) -> Array:
         if node.op == "max_pool":
@@ -56,12 +53,12 @@ def integer_logits(
         if node.op == "mean_pool":
             return stored(node.name, values(node.source, x).mean((1, 2), keepdims=True))
         weight, bias, unit = convs[node.name]
-        zero = (grids[node.source].zero - SHIFT).astype(jnp.int32)
+        zero = (quantisers[node.source].zero - SHIFT).astype(jnp.int32)
         sums = convolve(x, weight, node.stride, zero.astype(jnp.int8))
-        # After a ReLU the zero point is the grid's lowest integer, so storing applies it.
+        # After a ReLU the zero point is the lowest integer, so storing applies it.
         y = stored(node.branch, (sums + bias - zero * weight.sum((0, 1, 2), jnp.int32)) * unit)
         if node.residual is None or residual is None:
             return y
         return stored(node.name, values(node.branch, y) + values(node.residual, residual))
 
-    return values(graph[-1].name, walk(graph, stored(IMAGE, images), step))[:, 0, 0]
+    return values(graph[-1].name, graph.walk(stored(IMAGE, images), step))[:, 0, 0]

@@ -7,8 +7,8 @@ places in place of a measured Hessian. It needs no images.
 import numpy as np
 from jaxtyping import Float
 
-from skipnet.vision.model.graph import IMAGE, convolutions
-from skipnet.vision.model.grids import Quantisation, QuantParams
+from skipnet.vision.model.graph import IMAGE
+from skipnet.vision.model.quantiser import Quantisation, QuantParams
 from skipnet.vision.model.resnet import ResNet
 
 PIXEL_CORRELATION, MAP_CORRELATION = 0.9, 0.6
@@ -18,18 +18,18 @@ type Weight = Float[np.ndarray, "side side inputs outputs"]
 
 
 def with_compensated_rounding(network: ResNet, quantisation: Quantisation) -> ResNet:
-    """Its 8-bit filters lie on their grids. Narrower ones are left for training to round."""
+    """Its 8-bit filters are rounded. Narrower ones are left for training to round."""
     arrays = network.arrays
-    for node in convolutions(network.graph):
-        (weight, bias), grid = map(np.asarray, arrays[node.name]), quantisation.weights[node.name]
-        if len(weight) > 1 and grid.bits == 8:
+    for node in network.graph.convolutions():
+        (weight, bias), params = map(np.asarray, arrays[node.name]), quantisation.weights[node.name]
+        if len(weight) > 1 and params.bits == 8:
             correlation = PIXEL_CORRELATION if node.source == IMAGE else MAP_CORRELATION
-            rounded = compensated(weight, grid, correlation)
+            rounded = compensated(weight, params, correlation)
             arrays[node.name] = rounded, quantisation.corrected(node, bias, rounded - weight)
     return ResNet(network.graph, arrays)
 
 
-def compensated(weight: Weight, grid: QuantParams, correlation: float) -> Weight:
+def compensated(weight: Weight, params: QuantParams, correlation: float) -> Weight:
     """The taps that are still to be rounded take up each tap's error."""
     places = np.arange(len(weight))
     along = correlation ** np.abs(places[:, None] - places)
@@ -37,7 +37,7 @@ def compensated(weight: Weight, grid: QuantParams, correlation: float) -> Weight
     shares = (factor / factor.diagonal()).T.astype(np.float32)
     taps = weight.reshape(len(shares), -1, weight.shape[-1]).copy()
     for index, row in enumerate(shares):
-        rounded = grid.values(grid.integers(taps[index]))
+        rounded = params.rounded(taps[index])
         taps[index + 1 :] -= row[index + 1 :, None, None] * (taps[index] - rounded)
         taps[index] = rounded
     return taps.reshape(weight.shape)

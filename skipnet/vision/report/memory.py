@@ -11,11 +11,8 @@ from skipnet.vision.inference.classifier import Classifier
 
 
 def memory_megabytes(file: Path) -> float:
-    return float(
-        subprocess.check_output(
-            [sys.executable, "-m", __name__, file.resolve()], cwd=Path(__file__).parents[3]
-        )
-    )
+    command = [sys.executable, "-m", __name__, str(file.resolve())]
+    return float(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
 
 
 if __name__ == "__main__":

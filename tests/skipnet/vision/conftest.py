@@ -14,6 +14,8 @@ def colour_images(colours):
     return read_dataset(colours).train.sample(64, 0)
 
 
-@pytest.fixture
-def untimed(monkeypatch):
-    monkeypatch.setattr("skipnet.vision.inference.evaluation.TIMED_SECONDS", 0.01)
+@pytest.fixture(scope="module", autouse=True)
+def _speed_is_measured_briefly():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("skipnet.vision.inference.evaluation.TIMED_SECONDS", 0.01)
+        yield

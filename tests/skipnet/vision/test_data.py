@@ -3,21 +3,25 @@ import shutil
 import struct
 import subprocess
 import sys
+import tempfile
 import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from PIL import Image
 
 from runkit.errors import UserError
 from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.compression.judging import hold_out
-from skipnet.vision.data.checking import digests_of
-from skipnet.vision.data.pictures import augmented, centred, open_picture
+from skipnet.vision.data.digests import digests_of
 from skipnet.vision.data.reading import read_dataset, read_images
+from skipnet.vision.data.transforms import centre_crop, open_image, random_crop
 from tests.helpers import ROOT
 from tests.skipnet.vision.small import save_colours
 
@@ -82,7 +86,7 @@ SAVED = {
 def test_every_way_of_saving_gives_the_same_picture(name, tmp_path):
     SAVED[name](tmp_path / name)
     np.testing.assert_allclose(
-        np.int32(open_picture(tmp_path / name, 32)), np.dstack([GREYS] * 3), atol=2
+        np.int32(open_image(tmp_path / name, 32)), np.dstack([GREYS] * 3), atol=2
     )
 
 
@@ -100,12 +104,12 @@ def test_a_16_bit_file_is_scaled_by_the_bits_that_it_uses(name, bits, tmp_path):
     else:
         write_deep(path, np.dstack([values, *[np.full(GREYS.shape, 65535)] * ("A" in mode)]))
     for source in (path, Image.open(path)):
-        assert (np.asarray(open_picture(source, 32)) == expected).all()
+        assert (np.asarray(open_image(source, 32)) == expected).all()
 
 
 def test_dark_bytes_that_were_widened_to_16_bits_stay_dark(tmp_path):
     Image.fromarray((GREYS // 20).astype(np.uint16) * 257).save(path := tmp_path / "a.png")
-    assert (np.asarray(open_picture(path, 32))[..., 0] == GREYS // 20).all()
+    assert (np.asarray(open_image(path, 32))[..., 0] == GREYS // 20).all()
 
 
 def test_large_images_are_held_once_and_one_at_a_time(tmp_path):
@@ -138,17 +142,19 @@ def test_the_centre_crop_is_that_of_transformers(shape):
         Preprocessing(size=32, resize=40),
     )
     np.testing.assert_allclose(
-        np.int32(centred(pixels, preprocessing)).transpose(2, 0, 1), expected, atol=1
+        np.int32(centre_crop(pixels, preprocessing)).transpose(2, 0, 1), expected, atol=1
     )
     assert {
-        augmented(pixels, preprocessing, np.random.default_rng(seed)).shape for seed in range(20)
+        random_crop(pixels, preprocessing, np.random.default_rng(seed)).shape for seed in range(20)
     } == {(32, 32, 3)}
 
 
 def test_a_large_jpeg_is_decoded_small_to_nearly_the_same_crop(tmp_path):
     Image.fromarray(GREYS).resize((1500, 1000)).save(path := tmp_path / "large.jpg")
-    assert open_picture(path, 40).size == (188, 125)
-    quick, exact = (centred(x, Preprocessing(size=32, resize=40)) for x in (path, Image.open(path)))
+    assert open_image(path, 40).size == (188, 125)
+    quick, exact = (
+        centre_crop(x, Preprocessing(size=32, resize=40)) for x in (path, Image.open(path))
+    )
     np.testing.assert_allclose(np.int32(quick), exact, atol=8)
 
 
@@ -171,6 +177,45 @@ def test_stray_files_and_letter_case_change_nothing(tmp_path):
     assert validation.labelled_for(card).labels.tolist() == [3, 2, 0]
     with pytest.raises(UserError, match="no class 'blue'"):
         validation.labelled_for(replace(card, classes=("red", "green")))
+
+
+CLASS_OF = {
+    "a b": "ab",
+    "A_B": "ab",
+    "a-b": "ab",
+    "\xe9": "e",
+    "e\u0301": "e",
+    "7": "7",
+    "train": "t",
+}
+"""A folder's name, and which class it spells."""
+IMAGE = st.tuples(
+    st.sampled_from(list(CLASS_OF)),
+    st.sampled_from(["", "x y", "x/y.png"]),
+    st.sampled_from(["png", "PNG", "bmp", "Tif", "gif", "pgm"]),
+)
+STRAY = st.tuples(
+    st.sampled_from(["", "empty", *CLASS_OF]),
+    st.sampled_from([".DS_Store", "._0.png", "Thumbs.db", "a.txt", "__MACOSX/0.png", ".git/0.png"]),
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@given(st.lists(IMAGE, min_size=1, max_size=8), st.lists(STRAY, max_size=4))
+def test_class_folders_give_each_image_once_with_its_class(saved, strays):
+    with tempfile.TemporaryDirectory() as root:
+        for number, (name, inner, extension) in enumerate(saved):
+            (folder := Path(root, "val", name, inner)).mkdir(parents=True, exist_ok=True)
+            Image.new("L", (2, 2), number).save(folder / f"{number}.{extension}")
+        for parts in strays:
+            (path := Path(root, "val", *parts)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("not an image")
+        images = read_images(root)
+        numbers = [open_image(source, 32).getpixel((0, 0))[0] for source in images.sources]
+    found = [CLASS_OF[images.classes[label]] for label in images.labels]
+    expected = [CLASS_OF[name] for name, *_ in saved]
+    assert sorted(zip(numbers, found, strict=True)) == list(enumerate(expected))
+    assert len(images.classes) == len(set(expected))
 
 
 def test_what_cannot_be_read_is_named(tmp_path):
@@ -223,5 +268,5 @@ def test_a_tensorflow_datasets_name(tmp_path, monkeypatch):
     monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path))
     train, validation = read_dataset("simulated_greys")
     assert (train.classes, len(validation)) == (("plain", "inverted"), 2)
-    corners = [open_picture(source, 32).getpixel((0, 0))[0] for source in train.sources]
+    corners = [open_image(source, 32).getpixel((0, 0))[0] for source in train.sources]
     assert corners == (255 * train.labels).tolist()

@@ -16,7 +16,7 @@ from skipnet.vision.data.images import Images
 from skipnet.vision.inference.matching import match_outputs
 from tests.skipnet.vision.small import COLOURS
 
-pytestmark = [pytest.mark.xdist_group("vision"), pytest.mark.usefixtures("untimed")]
+pytestmark = pytest.mark.xdist_group("vision")
 FLOAT = CompressSettings(prune=0, bits=32, finetune_epochs=0)
 
 

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 from runkit.errors import UserError
 from skipnet.vision.api import Classifier, evaluate, load_model, to_onnx
+from skipnet.vision.card import wordnet_ids
 from skipnet.vision.data.images import batches
-from skipnet.vision.data.labels import wordnet_ids
 from skipnet.vision.data.reading import read_images
 from skipnet.vision.model.resnet import ResNet
 from tests.skipnet.vision.small import random_images, save_resnet

@@ -5,11 +5,10 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 
 from skipnet.vision.api import Model
 from skipnet.vision.compression.head import PENALTIES, ridge
-from skipnet.vision.model.graph import droppable_blocks, spaces
 from skipnet.vision.model.resnet import ResNet
-from skipnet.vision.pruning.cutting import Cut, cost_of, least_cost, plan_cut, removed
 from skipnet.vision.pruning.importance import by_fisher, by_magnitude
 from skipnet.vision.pruning.least_squares import Rows, refit
+from skipnet.vision.pruning.planning import PruningPlan, least_cost, plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
 from tests.skipnet.vision.small import SIZE, random_images
 
@@ -17,17 +16,18 @@ from tests.skipnet.vision.small import SIZE, random_images
 @pytest.mark.parametrize("dropped", [(), ("stage1.1",)])
 def test_removing_channels_gives_the_outputs_of_masking_them(resnet, dropped):
     network, rng = resnet.network, np.random.default_rng(len(dropped))
-    space_of = spaces(network.graph)
+    group_of = network.graph.channel_groups()
     masks = {
-        space: rng.random(len(r.order)) < 0.6 for space, r in by_magnitude(network).channels.items()
+        group: rng.random(len(r.order)) < 0.6 for group, r in by_magnitude(network).channels.items()
     }
-    silenced = {droppable_blocks(network.graph)[block].branch for block in dropped}
+    silenced = {network.graph.droppable_blocks()[block].branch for block in dropped}
 
     def masked(name, maps):
-        return 0 * maps if name in silenced else maps * masks.get(space_of.get(name), 1)
+        return 0 * maps if name in silenced else maps * masks.get(group_of.get(name), 1)
 
-    smaller = removed(
-        network, Cut({space: np.flatnonzero(mask) for space, mask in masks.items()}, dropped)
+    smaller = pruned(
+        network,
+        PruningPlan({group: np.flatnonzero(mask) for group, mask in masks.items()}, dropped),
     )
     ours, expected = jax.jit(lambda x: (smaller(x), network(x, masked)))(random_images())
     np.testing.assert_allclose(ours, expected, atol=1e-5)
@@ -38,9 +38,9 @@ def test_removing_channels_gives_the_outputs_of_masking_them(resnet, dropped):
 @pytest.mark.parametrize("share", [0.1, 0.45, 0.7])
 def test_a_cut_just_meets_its_budget_in_multiples_of_16(resnet, budget, share):
     network = resnet.network
-    limit = (1 - share) * cost_of(network, budget, SIZE)
-    smaller = removed(network, plan_cut(network, by_magnitude(network), budget, SIZE, limit))
-    assert 0.7 * limit < cost_of(smaller, budget, SIZE) <= limit
+    limit = (1 - share) * resnet.cost(budget)
+    smaller = pruned(network, plan_pruning(resnet, by_magnitude(network), budget, limit))
+    assert 0.7 * limit < Model(smaller, resnet.card).cost(budget) <= limit
     assert all(
         weight.shape[2] % 16 == 0 for name, (weight, _) in smaller.arrays.items() if name != "stem"
     )
@@ -48,8 +48,8 @@ def test_a_cut_just_meets_its_budget_in_multiples_of_16(resnet, budget, share):
 
 def test_the_least_cost_is_where_cutting_ends(resnet):
     network = resnet.network
-    smallest = removed(network, plan_cut(network, by_magnitude(network), "macs", SIZE, 0))
-    assert smallest.macs(SIZE) == least_cost(network, "macs", SIZE)
+    smallest = pruned(network, plan_pruning(resnet, by_magnitude(network), "macs", 0))
+    assert smallest.macs(SIZE) == least_cost(resnet, "macs")
 
 
 def test_copied_channels_are_found_and_reconstruction_restores_them(resnet, colour_images):
@@ -59,12 +59,12 @@ def test_copied_channels_are_found_and_reconstruction_restores_them(resnet, colo
     )
     model = Model(ResNet(resnet.network.graph, arrays), resnet.card)
     importance = by_fisher(model, colour_images, seed=0)
-    order, harms = importance.channels[name]
-    assert harms[16:].sum() < 1e-3 * harms[:16].sum()
+    order, saliencies = importance.channels[name]
+    assert saliencies[16:].sum() < 1e-3 * saliencies[:16].sum()
     assert list(importance.blocks(())) == ["stage1.1"] and importance.blocks(())["stage1.1"] > 0
 
-    cut, exact = Cut({name: np.sort(order[:16])}), model.logits(colour_images)
-    networks = removed(model.network, cut), reconstructed(model, cut, colour_images)
+    plan, exact = PruningPlan({name: np.sort(order[:16])}), model.logits(colour_images)
+    networks = pruned(model.network, plan), reconstructed(model, plan, colour_images, ())
     plain, refitted = (
         np.square(Model(n, model.card).logits(colour_images) - exact).mean() for n in networks
     )

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from skipnet.vision.api import Classifier, Model, in_jax, to_onnx
-from skipnet.vision.model.grids import QuantParams
+from skipnet.vision.model.quantiser import QuantParams
 from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.quantisation.calibration import (
-    Observed,
-    activation_grid,
+    Statistics,
+    activation_params,
     calibrate,
-    weight_grid,
+    weight_params,
 )
 from skipnet.vision.quantisation.integer import integer_convs, integer_logits
 from skipnet.vision.quantisation.rounding import with_compensated_rounding
@@ -33,28 +33,28 @@ def test_rounding_and_its_gradient_match_torch():
     x = torch.linspace(-3, 3, 1001, requires_grad=True)
     expected = torch.fake_quantize_per_tensor_affine(x, 0.25, 5, 0, 15)
     expected.sum().backward()
-    values, slopes = jax.vmap(jax.value_and_grad(QuantParams(0.25, 5, 0, 15).nearest))(
+    values, gradients = jax.vmap(jax.value_and_grad(QuantParams(0.25, 5, 0, 15).fake_quantise))(
         x.detach().numpy()
     )
     np.testing.assert_allclose(values, expected.detach(), atol=1e-6)
     # torch lets the gradient through for half a step beyond each end.
-    assert (slopes != x.grad.numpy()).mean() < 0.25 / 6 + 0.005
+    assert (gradients != x.grad.numpy()).mean() < 0.25 / 6 + 0.005
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
-def test_fitted_grids_are_near_the_best_for_a_normal_distribution(bits):
+def test_fitted_scales_are_near_the_best_for_a_normal_distribution(bits):
     # Max (1960) and its continuations: the least squared error of a uniform quantiser.
     best = {2: 0.1188, 3: 0.03744, 4: 0.01154, 5: 0.003495, 6: 0.00104, 7: 0.000304, 8: 0.0000877}
     x = np.random.default_rng(0).normal(size=(1, 1, 20_000, 2)).astype(np.float32)
-    seen = Observed(x + 1, np.ones(1), np.array([x.min(), x.max()]) + 1, None, None)
+    seen = Statistics(x + 1, np.ones(1), np.array([x.min(), x.max()]) + 1, None, None)
     # 8-bit weights use half of their integers.
-    for grid, values, used in (
-        (activation_grid(seen, bits), x + 1, bits),
-        (weight_grid(x, bits), x, min(bits, 7)),
+    for params, values, used in (
+        (activation_params(seen, bits), x + 1, bits),
+        (weight_params(x, bits), x, min(bits, 7)),
     ):
-        assert grid.bits == bits
+        assert params.bits == bits
         # Ours must also hold an exact zero.
-        assert np.square(grid.nearest(values) - values).mean() < 1.55 * best[used]
+        assert np.square(params.fake_quantise(values) - values).mean() < 1.55 * best[used]
 
 
 @pytest.mark.parametrize(("bits", "activation_bits"), [(8, 8), (4, 6), (2, 3)])
@@ -83,9 +83,11 @@ def test_onnx_runtime_jax_and_the_simulation_agree(
 def test_the_file_cannot_saturate_under_default_options(resnet, colour_images, kind):
     model = quantised(resnet, colour_images, 7 if kind == "7 bits" else 8)
     if kind == "an earlier release's":
-        grids = model.quantisation.weights
-        for name, grid in grids.items():
-            grids[name] = QuantParams(grid.scale * grid.high / 127, *np.float32([0, -127, 127]))
+        quantisers = model.quantisation.weights
+        for name, params in quantisers.items():
+            quantisers[name] = QuantParams(
+                params.scale * params.high / 127, *np.float32([0, -127, 127])
+            )
     file = to_onnx(model)
     # What holds on any CPU: a pair of products with bytes fits in 16 bits, or no weight is signed.
     weights = map(onnx.numpy_helper.to_array, onnx.load_from_string(file).graph.initializer)
@@ -135,7 +137,7 @@ def test_8_bits_are_close_to_float_even_with_a_dead_filter_and_4_bits_are_half_t
 
 
 def test_mixed_widths_keep_the_sensitive_layers_wide(resnet, colour_images):
-    harms, widths = (
+    saliencies, widths = (
         sensitivities(resnet, colour_images, 3),
         mixed_widths(resnet, colour_images, 3, 6),
     )
@@ -143,7 +145,7 @@ def test_mixed_widths_keep_the_sensitive_layers_wide(resnet, colour_images):
     assert (
         5 < np.average([widths.get(name, 8) for name in sizes], weights=list(sizes.values())) <= 6
     )
-    rates = {name: harm / sizes[name] for name, harm in harms.items()}
+    rates = {name: saliency / sizes[name] for name, saliency in saliencies.items()}
     assert (
         0
         < max(rates[name] for name in widths)
@@ -151,11 +153,13 @@ def test_mixed_widths_keep_the_sensitive_layers_wide(resnet, colour_images):
     )
 
 
-def test_integer_inference_lowers_for_tpu(resnet, colour_images):
+def test_integer_inference_lowers_for_accelerators(resnet, colour_images, monkeypatch):
     network, quantisation = resnet.network, quantised(resnet, colour_images).quantisation
-    export = jax.export.export(jax.jit(partial(integer_logits, network.graph)), platforms=["tpu"])
+    monkeypatch.setenv("RUNKIT_BACKEND", "accelerator")
+    forward = jax.jit(partial(integer_logits.__wrapped__, network.graph))
+    export = jax.export.export(forward, platforms=["tpu", "cuda"])
     lowered = export(
         integer_convs(network, quantisation), quantisation.activations, random_images()
     )
     products = [line for line in lowered.mlir_module().splitlines() if "dot_general %" in line]
-    assert products and all("xi8>) -> " in line for line in products)
+    assert len(products) == len(network.arrays) and all("xi8>) -> " in line for line in products)

@@ -6,6 +6,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from pydantic import TypeAdapter
 
 from runkit.errors import UserError
 from skipnet.vision.api import (
@@ -17,7 +18,8 @@ from skipnet.vision.api import (
     write_report,
 )
 from skipnet.vision.compression.head import LinearProbe
-from skipnet.vision.compression.steps import Steps
+from skipnet.vision.compression.strategies import Compression
+from skipnet.vision.inference.results import CompressResult, Report
 from skipnet.vision.model.resnet import ResNet
 from tests.helpers import ROOT, command
 
@@ -44,6 +46,8 @@ def test_a_run_learns_new_classes_and_meets_its_budget(finished):
     assert finished["top1"] == finished["dense"]["top1"] == 100
     assert finished["macs"] <= finished["dense"]["macs"] / 2
     assert finished["megabytes"] < finished["dense"]["megabytes"] / 4
+    assert TypeAdapter(CompressResult).validate_python(finished, extra="forbid") == finished
+    assert not list(Path(finished["run"]).glob("stages/**/*.safetensors"))
 
 
 def test_a_moved_run_works_in_a_new_process_and_its_onnx_file_alone_predicts(
@@ -73,22 +77,23 @@ def test_a_moved_run_works_in_a_new_process_and_its_onnx_file_alone_predicts(
     assert "onnxruntime" in found.stderr and "jaxlib" not in found.stderr
 
 
-def test_an_interrupted_run_resumes_to_the_same_file(
+def test_an_interrupted_run_resumes_to_the_same_file_and_measures_a_new_val(
     finished, settings, colours, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(Steps, "retrained", interrupt)
+        patch.setattr(Compression, "_recovered", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            compress(settings, colours, tmp_path)
+            compress(settings, colours, run := tmp_path / "run")
     with pytest.raises(UserError, match="is unfinished"):
-        CompressedRun.open(tmp_path)
+        CompressedRun.open(run)
+    before = json.loads((run / "stages/pruned_50_measured/summary.json").read_text())
     monkeypatch.setattr("skipnet.vision.compression.steps.by_fisher", interrupt)
-    compress(settings, colours, tmp_path)
-    assert (tmp_path / "model.onnx").read_bytes() == CompressedRun.open(
-        finished["run"]
-    ).onnx.read_bytes()
+    result = compress(settings, with_swapped_val(colours, tmp_path / "data"), run)
+    assert (run / "model.onnx").read_bytes() == Path(finished["onnx"]).read_bytes()
+    assert result["curve"][0]["top1"] < 50 < before["top1"]
+    assert result["stages"]["pruned_50_measured"] == before["seconds"]
     with pytest.raises(UserError, match=r"a different run \(bits was 8, now 4"):
-        compress(replace(settings, bits=4), colours, tmp_path)
+        compress(replace(settings, bits=4), colours, run)
 
 
 def test_with_no_budget_a_run_is_judged_on_images_that_it_holds_out(finished, colours, tmp_path):
@@ -106,7 +111,9 @@ def test_with_no_budget_a_run_is_judged_on_images_that_it_holds_out(finished, co
         *flags,
     )
     assert "judged by agreement on 24 held-out images" in done.stdout
-    assert CompressedRun.open(tmp_path).directory.summary()["loss_bound"] <= 10
+    summary = CompressedRun.open(tmp_path).summary()
+    assert summary["loss_bound"] <= 10
+    assert summary["seconds"] == pytest.approx(sum(summary["stages"].values()))
 
 
 def rewrite(path, edit):
@@ -122,7 +129,7 @@ def with_swapped_val(colours, folder):
 
 
 @pytest.fixture
-def copy(finished, tmp_path, untimed):
+def copy(finished, tmp_path):
     return shutil.copytree(finished["run"], tmp_path / "copy")
 
 
@@ -133,21 +140,6 @@ def test_figures_follow_a_changed_val(finished, settings, colours, copy, tmp_pat
     assert CompressedRun.open(copy).summary()["superseded"]["curve"] == finished["curve"]
     shutil.rmtree(data / "val")
     assert "top1" not in compress(settings, data, copy)
-
-
-def test_a_resumed_run_measures_its_rounds_on_the_new_val(
-    settings, colours, tmp_path, monkeypatch, untimed
-):
-    with monkeypatch.context() as patch:
-        patch.setattr(Steps, "retrained", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            compress(
-                settings := replace(settings, finetune_epochs=0, recover_epochs=0),
-                colours,
-                tmp_path / "run",
-            )
-    result = compress(settings, with_swapped_val(colours, tmp_path / "data"), tmp_path / "run")
-    assert result["curve"][0]["top1"] == result["top1"] < 50
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\x08")])
@@ -162,7 +154,7 @@ def test_a_lost_onnx_file_is_written_again(finished, settings, colours, copy, da
 def test_a_run_from_before_val_was_recorded_keeps_its_figures(finished, settings, colours, copy):
     new = "whole_model_fingerprint", "judge_fingerprint"
     rewrite(copy / "run.json", lambda run: [run["description"].pop(key) for key in new])
-    rewrite(copy / "run.json", lambda run: run["description"]["settings"].pop("new_head"))
+    rewrite(copy / "run.json", lambda run: run["description"]["settings"].pop("batch_size"))
     rewrite(
         copy / "summary.json", lambda x: [x.pop(key) for key in ("given", "head", "measured_on")]
     )
@@ -211,14 +203,11 @@ def test_a_run_whose_summary_was_deleted_is_made_again(finished, settings, colou
     assert (copy / "model.onnx").read_bytes() == Path(finished["onnx"]).read_bytes()
 
 
-def test_no_output_replaces_a_runs_file_or_goes_to_a_url(settings, colours, copy, monkeypatch):
+def test_no_output_replaces_a_runs_file(colours, copy, monkeypatch):
     monkeypatch.chdir(copy)
-    for out in ("run.html", "summary.html", "stages/head/summary.html", "gs://bucket/a.html"):
-        with pytest.raises(UserError, match=r"own files|URLs"):
+    for out in ("run.html", "summary.html", "stages/head/summary.html"):
+        with pytest.raises(UserError, match="own files"):
             write_report([copy], colours, out)
-    with pytest.raises(UserError, match="gs://bucket/x: URLs"):
-        compress(settings, colours, "gs://bucket/x")
-    assert not (copy / "gs:").exists()
 
 
 def test_the_report_shows_names_as_text(finished, colours, tmp_path):
@@ -227,6 +216,7 @@ def test_the_report_shows_names_as_text(finished, colours, tmp_path):
         finished["dense"]["megabytes"],
         finished["megabytes"],
     ]
+    assert TypeAdapter(Report).validate_python(report, extra="forbid") == report
     assert all(row["memory_megabytes"] > 0 for row in report["rows"])
     assert "$&lt;b&gt;half$" in (tmp_path / "page.html").read_text()
 

@@ -28,7 +28,7 @@ class TracedSteps:
     dense: Traced = field(default_factory=Traced)
     baseline: Traced = field(default_factory=Traced)
 
-    def cut(self, _, model, share):
+    def prune(self, _, model, share):
         self.time_spent += self.cut_time
         return model.then(f"cut{share:.2g}")
 
@@ -38,7 +38,11 @@ class TracedSteps:
     def retrained(self, _, model, epochs, until, sparse=False):
         return model.then("sparsify" if sparse else "train") if epochs else model
 
-    def noted(self, name, _):
+    @property
+    def stages(self):
+        return self
+
+    def measured(self, name, _):
         bound = self.bounds.get(name.removesuffix("_judged"), 0.5)
         return {"loss": bound - 0.5, "loss_bound": bound}
 

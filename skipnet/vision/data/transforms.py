@@ -22,7 +22,7 @@ SMALLEST_CROP = 0.35
 """Of an image's area, in training."""
 
 
-def open_picture(source: Source, side: int) -> Image.Image:
+def open_image(source: Source, side: int) -> Image.Image:
     """Upright, in RGB, and with anything transparent shown on white.
 
     A JPEG that is many times `side` is decoded at a fraction of its size, which is much faster.
@@ -35,22 +35,21 @@ def open_picture(source: Source, side: int) -> Image.Image:
         raise UserError(f"an image is not readable ({error}); give 8 or 16 bits") from None
 
 
-def centred(source: Source, preprocessing: Preprocessing) -> Pixels:
+def centre_crop(source: Source, preprocessing: Preprocessing) -> Pixels:
+    """The square that a model is scored on."""
     size, resize = preprocessing.size, preprocessing.resize
-    picture = open_picture(source, resize)
-    shape = [
-        resize if preprocessing.stretch else resize * side // min(picture.size)
-        for side in picture.size
-    ]
+    picture = open_image(source, resize)
+    shorter = min(picture.size)
+    shape = [resize if preprocessing.stretch else resize * side // shorter for side in picture.size]
     # Resizing only the crop gives the same pixels, and bounds the work for a thin image.
     scales = np.divide(picture.size, shape)
     corner = (np.array(shape) - size) // 2
     return _resized(picture, corner * scales, size * scales, preprocessing)
 
 
-def augmented(source: Source, preprocessing: Preprocessing, rng: np.random.Generator) -> Pixels:
+def random_crop(source: Source, preprocessing: Preprocessing, rng: np.random.Generator) -> Pixels:
     """A random crop, mirrored half of the time."""
-    picture = open_picture(source, preprocessing.resize)
+    picture = open_image(source, preprocessing.resize)
     side = math.sqrt(rng.uniform(SMALLEST_CROP, 1) * math.prod(picture.size))
     sides = np.minimum(side * (4 / 3) ** (rng.uniform(-0.5, 0.5) * np.array([1, -1])), picture.size)
     pixels = _resized(picture, rng.random(2) * (picture.size - sides), sides, preprocessing)

@@ -6,7 +6,7 @@ from runkit.cli.console import progress_bar
 from runkit.distributed import hosts
 from runkit.prefetch import prefetch
 from skipnet.vision.data.images import THREADS, Images
-from skipnet.vision.data.pictures import Source, open_picture
+from skipnet.vision.data.transforms import Source, open_image
 
 DIGEST_SIDE = 128
 
@@ -20,4 +20,4 @@ def digests_of(images: Images) -> list[bytes]:
 
 
 def _digest(source: Source) -> bytes:
-    return hashlib.blake2b(open_picture(source, DIGEST_SIDE).tobytes(), digest_size=12).digest()
+    return hashlib.blake2b(open_image(source, DIGEST_SIDE).tobytes(), digest_size=12).digest()

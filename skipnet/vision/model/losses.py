@@ -12,12 +12,12 @@ TEMPERATURE = 2.0
 """Softens the logits, so that a confident answer still shows a change."""
 
 
-def divergence(teacher: ArrayLike, student: ArrayLike) -> Array:
+def distillation_loss(teacher: ArrayLike, student: ArrayLike) -> Array:
     """T^2 KL(softmax(teacher / T), softmax(student / T)), as a mean over images."""
-    taught, learned = (jax.nn.log_softmax(jnp.divide(x, TEMPERATURE)) for x in (teacher, student))
-    return TEMPERATURE**2 * optax.losses.kl_divergence_with_log_targets(learned, taught).mean()
+    target, found = (jax.nn.log_softmax(jnp.divide(x, TEMPERATURE)) for x in (teacher, student))
+    return TEMPERATURE**2 * optax.losses.kl_divergence_with_log_targets(found, target).mean()
 
 
-def map_error(teacher: Maps, student: Maps) -> Array:
+def class_map_loss(teacher: Maps, student: Maps) -> Array:
     """The squared error of the class maps, as a share of the teacher's variance over classes."""
     return (student - teacher).var(-1).mean() / (teacher.var(-1).mean() + 1e-9)
