@@ -56,10 +56,8 @@ def main(data, *paths):
     classifiers = [classifier for classifier, _ in entries.values()]
     speeds = {rows: images_per_second(classifiers, rows, ROUNDS) for rows in (1, 8)}
     logits = [classifier.logits(validation.sources) for classifier in classifiers]
-    answers, labels = (
-        [x.argmax(1) for x in logits],
-        validation.labelled_for(classifiers[0].card).labels,
-    )
+    answers = [x.argmax(1) for x in logits]
+    labels = validation.labelled_for(classifiers[0].card).labels
     for index, (name, (_, size)) in enumerate(entries.items()):
         show(
             "vision peers",

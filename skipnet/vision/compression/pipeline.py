@@ -62,7 +62,8 @@ def compress(
     (train, val), held_out = read_dataset(data), read_images(judge) if judge else None
     start = _starting_model(given := load_model(settings.model), settings)
     card = train.card_from(start.card)
-    of_val, of_judge = (x and _fingerprint_of(x.labelled_for(card)) for x in (val, held_out))
+    labelled = (x and x.labelled_for(card) for x in (val, held_out))
+    of_val, of_judge = (x and _fingerprint(digests_of(x), x.labels) for x in labelled)
     eval_set = EvalSet(val, _fingerprint(of_val or "", of_judge or ""))
     digests, arrays = digests_of(train), start.network.arrays
     # A run of the first release lacks these two, and is still the same run.
@@ -87,11 +88,11 @@ def compress(
         steps = Steps(stages, settings, train, given, start)
         compression = Compression(steps, val)
         if held_out is None:
-            return _saved(
-                run, compression, eval_set, compression.to_budget(settings.prune or 0), {}
-            )
-        judging = judge_of(steps.baseline, steps.head, held_out)
-        return _saved(run, compression, eval_set, *compression.to_tolerance(judging, held_out))
+            result = compression.to_budget(settings.prune or 0), Verdict()
+        else:
+            judging = judge_of(steps.baseline, steps.head, held_out)
+            result = compression.to_tolerance(judging, held_out)
+        return _saved(run, compression, eval_set, *result)
 
     @on_leader
     def remeasured(summary: Summary) -> Summary:
@@ -149,12 +150,11 @@ def _head_of_earlier_release(start: Model, train: Images, seed: int) -> Head:
 
 
 def _starting_model(given: Model, settings: CompressSettings) -> Model:
-    model = given.dequantised()
-    own = model.card.preprocessing
+    model, budget = given.dequantised(), settings.budget
     if size := settings.image_size:
+        own = model.card.preprocessing
         resized = replace(own, size=size, resize=own.resize * size // own.size)
         model = replace(model, card=replace(model.card, preprocessing=resized))
-    budget = settings.budget
     if (settings.prune or 0) > (most := 1 - least_cost(model, budget) / model.cost(budget)):
         raise UserError(f"this model can lose only {most:.4f} of its {budget}; lower --prune")
     return model
@@ -170,10 +170,6 @@ def _check(s: CompressSettings, judge: str | Path | None) -> None:
         raise UserError("--bits 32 stays float; drop --strategy, --activation-bits, --qat-epochs")
     if s.strategy == "joint" and not s.round_epochs:
         raise UserError("--strategy joint trains before each cut; give --round-epochs")
-
-
-def _fingerprint_of(images: Images) -> str:
-    return _fingerprint(digests_of(images), images.labels)
 
 
 def _fingerprint(*arrays: object) -> str:

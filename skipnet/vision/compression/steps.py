@@ -63,9 +63,10 @@ class Steps:
             self.images = self.images.labelled_for(self.dense.card)
         else:
             say(f"fitting a new head to the {len(self.images.classes)} classes")
-            self.dense = self.stages.model("head", lambda _: probe.with_new_head())
+            model = self.stages.model("head", lambda _: probe.with_new_head())
+            loss = Objective(model.card.preprocessing, labels=1)
             self.dense = self._trained(
-                "finetune", self.dense, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL, 1
+                "finetune", model, loss, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL
             )
 
     @property
@@ -115,17 +116,12 @@ class Steps:
         rate = s.retrain_rate if model.quantisation is None else s.qat_rate
         default = 0 if model.card.imagenet else NEW_CLASS_LABEL_WEIGHT
         labels = default if s.label_weight is None else s.label_weight
-        return self._trained(name, model, epochs, rate, until, labels, s.sparsity_weight * sparse)
+        sparsity = s.sparsity_weight if sparse else 0
+        loss = Objective(model.card.preprocessing, labels, s.rounding_weight, sparsity)
+        return self._trained(name, model, loss, epochs, rate, until)
 
     def _trained(
-        self,
-        name: str,
-        model: Model,
-        epochs: float,
-        rate: float,
-        until: float,
-        labels: float,
-        sparsity: float = 0,
+        self, name: str, model: Model, loss: Objective, epochs: float, rate: float, until: float
     ) -> Model:
         if not epochs or self.time_spent >= until:
             return model
@@ -138,8 +134,7 @@ class Steps:
             weight_decay=0,
             average_decay=AVERAGE_DECAY,
         )
-        loss = Objective(model.card.preprocessing, labels, s.rounding_weight, sparsity)
-        teacher, spared = (self.dense.network, self._spared) if labels < 1 else (None, frozenset())
+        teacher, spared = (self.dense.network, self._spared) if loss.labels < 1 else (None, ())
         make = partial(train, model, teacher, self.images, loss, loop, s.batch_size, spared)
         return self.stages.model(name, make, trains=True)
 

@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ _JUNK = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECAS
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?")
 _ONE_READER = threading.Lock()
 """An ArrayRecord file must not be read from two threads at once."""
+type Splits = dict[str, Callable[[], Images]]
+"""For each split's name, the function that reads it."""
 
 
 class Dataset(NamedTuple):
@@ -35,19 +37,17 @@ class Dataset(NamedTuple):
 
 def read_dataset(data: str | Path) -> Dataset:
     """A folder with train/ and perhaps val/, a folder of classes, or a tensorflow-datasets name."""
-    splits, read = _splits(data)
-    if (train := _first(splits, (_WHOLE, *_TRAIN))) is None:
+    if (train := _first(splits := _splits(data), (_WHOLE, *_TRAIN))) is None:
         raise UserError(f"{data}: has no train split, only {', '.join(splits)}")
     validation = _first(splits, _VALIDATION)
-    return Dataset(read(train), None if validation is None else read(validation))
+    return Dataset(train(), validation() if validation else None)
 
 
 def read_images(data: str | Path) -> Images:
     """A folder of classes, or the validation split of what `read_dataset` takes."""
-    splits, read = _splits(data)
-    if (validation := _first(splits, (_WHOLE, *_VALIDATION))) is None:
+    if (validation := _first(_splits(data), (_WHOLE, *_VALIDATION))) is None:
         raise UserError(f"{data}: has no val split; give the folder of classes to score")
-    return read(validation)
+    return validation()
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -58,20 +58,20 @@ def image_files(folder: Path) -> list[Path]:
     return [path for path in files if IMAGE_FILE.fullmatch(path.name)]
 
 
-def _splits(data: str | Path) -> tuple[Mapping[str, Any], Any]:
-    """Each split by name, and the function that reads one."""
+def _splits(data: str | Path) -> Splits:
     if not (folder := local_path(data)).is_dir():
-        return _tfds_splits(str(data)), _read_source
+        return _tfds_splits(str(data))
     inside = {path.name.casefold(): path for path in _entries(folder) if path.is_dir()}
     # A class can be called train, but then it holds images and not further folders.
     named = {name: inside[name] for name in (*_TRAIN, *_VALIDATION) if name in inside}
     nested = {name for name, path in named.items() if any(map(Path.is_dir, _entries(path)))}
     # A flat test/ holds images to predict, as on Kaggle.
     splits = {name: path for name, path in named.items() if name in nested or name != "test"}
-    return splits if nested else {_WHOLE: folder}, _read_class_folders
+    splits = splits if nested else {_WHOLE: folder}
+    return {name: partial(_read_class_folders, path) for name, path in splits.items()}
 
 
-def _first[T](splits: Mapping[str, T], names: tuple[str, ...]) -> T | None:
+def _first(splits: Splits, names: tuple[str, ...]) -> Callable[[], Images] | None:
     return next((splits[name] for name in names if name in splits), None)
 
 
@@ -104,7 +104,7 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from _files(path) if path.is_dir() else [path]
 
 
-def _tfds_splits(name: str) -> Mapping[str, Any]:
+def _tfds_splits(name: str) -> Splits:
     if not _TFDS_NAME.fullmatch(name) or Path(Path(name).parts[0]).exists():
         raise UserError(f"{name}: not a folder; give class folders or a tensorflow-datasets name")
     import tensorflow_datasets as tfds
@@ -122,13 +122,12 @@ def _tfds_splits(name: str) -> Mapping[str, Any]:
         raise UserError(
             f"{name}: neither a folder nor labelled images of tensorflow-datasets ({cause})"
         ) from None
-    return {
-        split: (f"{name} {split}", whole[split], undecoded[split], keys, classes) for split in whole
-    }
+    read = partial(_read_source, keys, classes)
+    return {x: partial(read, f"{name} {x}", whole[x], undecoded[x]) for x in whole}
 
 
-def _read_source(split: tuple) -> Images:
-    origin, whole, undecoded, (image, label), classes = split
+def _read_source(keys: tuple, classes: tuple, origin: str, whole: Any, undecoded: Any) -> Images:
+    image, label = keys
     with _damage_named(origin):
         labels = np.array([record[label] for record in undecoded])
     if (labels < 0).any():

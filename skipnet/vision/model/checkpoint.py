@@ -43,7 +43,9 @@ class Model:
 
     @property
     def macs(self) -> int:
-        return self.network.macs(self.card.preprocessing.size)
+        """Multiply-accumulates for one image."""
+        places = self.network.graph.positions(self.card.preprocessing.size)
+        return sum(places[name] * weight.size for name, (weight, _) in self.network.arrays.items())
 
     def cost(self, budget: Budget) -> int:
         return self.macs if budget == "macs" else self.network.parameters()
@@ -93,10 +95,9 @@ class Model:
             convs = {name: (x["weight"], x["bias"]) for name, x in parts["convs"].items()}
             network = ResNet((Node(*node) for node in description["graph"]), convs)
             quantisation = _quantisation_of(parts) if "weights" in parts else None
-            card = description["card"]
+            return cls(network, parse(Card, description["card"], path), quantisation)
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path}: not a model that compress wrote ({error!r})") from None
-        return cls(network, parse(Card, card, path), quantisation)
 
     @property
     def _tree(self) -> dict[str, Any]:

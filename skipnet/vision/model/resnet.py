@@ -27,10 +27,6 @@ class Conv(nnx.Module):
     def __init__(self, weight: Float[Any, "side side inputs outputs"], bias: Any) -> None:
         self.weight, self.bias = nnx.Param(weight), nnx.Param(bias)
 
-    @property
-    def arrays(self) -> tuple[Array, Array]:
-        return self.weight.get_value(), self.bias.get_value()
-
 
 class ResNet(nnx.Module):
     def __init__(self, nodes: Iterable[Node], arrays: Mapping[str, tuple[Any, Any]]) -> None:
@@ -53,7 +49,8 @@ class ResNet(nnx.Module):
     @property
     def arrays(self) -> dict[str, tuple[Any, Any]]:
         """Each convolution's weight and bias, in NumPy or in JAX as they were given."""
-        return {node.name: self.convs[node.name].arrays for node in self.graph.convolutions()}
+        convs = ((node.name, self.convs[node.name]) for node in self.graph.convolutions())
+        return {name: (conv.weight.get_value(), conv.bias.get_value()) for name, conv in convs}
 
     def rewired(self, nodes: Iterable[Node]) -> "ResNet":
         """The same weights, under other wiring."""
@@ -61,11 +58,6 @@ class ResNet(nnx.Module):
 
     def parameters(self) -> int:
         return sum(weight.size + bias.size for weight, bias in self.arrays.values())
-
-    def macs(self, size: int) -> int:
-        """Multiply-accumulates for one square image."""
-        places = self.graph.positions(size)
-        return sum(places[name] * weight.size for name, (weight, _) in self.arrays.items())
 
 
 def apply(

@@ -34,9 +34,10 @@ def reconstructed(model: Model, plan: PruningPlan, images: Images, spared: Conta
     inputs = [standardised(pixels) for pixels in model.padded_batches(images)]
     before, after = _Pass(model.network.graph, inputs), _Pass(smaller.graph, inputs)
     group_of, changed = before.graph.channel_groups(), False
+    remaining = {node.name: node for node in after.graph}
 
     for node in progress_bar(before.graph, desc="reconstructing"):
-        own, arrays = after.node(node.name), jax.device_put(old.get(node.name))
+        own, arrays = remaining.get(node.name), jax.device_put(old.get(node.name))
         narrowed = node.name in new and new[node.name][0].shape[2] < old[node.name][0].shape[2]
         changed = changed or narrowed or own is None
         sums = before.sums(node, arrays)
@@ -55,9 +56,6 @@ class _Pass:
     def __init__(self, graph: Graph, images: list[Maps]) -> None:
         self.graph, self._values = graph.unpooled(), {IMAGE: list(images)}
 
-    def node(self, name: str) -> Node | None:
-        return next((node for node in self.graph if node.name == name), None)
-
     def inputs(self, node: Node) -> Inputs:
         sources = self._values[node.source]
         residuals = self._values[node.residual] if node.residual else [None] * len(sources)
@@ -67,18 +65,11 @@ class _Pass:
         """The node's outputs before its ReLU. Inputs that are needed no more are freed."""
         inputs, needed = self.inputs(node)[::-1], self.graph.needed_after(self.graph.index(node))
         self._values = {name: maps for name, maps in self._values.items() if name in needed}
-        return [
-            _sum(_unnamed(node), arrays, *inputs.pop()).block_until_ready()
-            for _ in range(len(inputs))
-        ]
+        kind = Node("", "", node.op, node.stride)  # Nodes that differ only in name share a program.
+        return [_sum(kind, arrays, *inputs.pop()).block_until_ready() for _ in range(len(inputs))]
 
     def advance(self, node: Node, sums: list[Maps]) -> None:
         self._values[node.name] = [_relu(maps) for maps in sums] if node.relu else sums
-
-
-def _unnamed(node: Node) -> Node:
-    """Nodes that differ only in name share a compiled program."""
-    return Node("", "", node.op, node.stride)
 
 
 _relu = jax.jit(jax.nn.relu, donate_argnums=0)

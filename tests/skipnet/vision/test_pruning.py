@@ -10,7 +10,7 @@ from skipnet.vision.pruning.importance import by_fisher, by_magnitude
 from skipnet.vision.pruning.least_squares import Rows, refit
 from skipnet.vision.pruning.planning import PruningPlan, least_cost, plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
-from tests.skipnet.vision.small import SIZE, random_images
+from tests.skipnet.vision.small import random_images
 
 
 @pytest.mark.parametrize("dropped", [(), ("stage1.1",)])
@@ -49,7 +49,7 @@ def test_a_cut_just_meets_its_budget_in_multiples_of_16(resnet, budget, share):
 def test_the_least_cost_is_where_cutting_ends(resnet):
     network = resnet.network
     smallest = pruned(network, plan_pruning(resnet, by_magnitude(network), "macs", 0))
-    assert smallest.macs(SIZE) == least_cost(resnet, "macs")
+    assert Model(smallest, resnet.card).macs == least_cost(resnet, "macs")
 
 
 def test_copied_channels_are_found_and_reconstruction_restores_them(resnet, colour_images):

@@ -74,7 +74,8 @@ def test_on_accelerators_the_joint_step_takes_a_whole_batch_in_bfloat16(
     with pytest.raises(InterruptedError) as stopped:
         train(student, resnet.network, colour_images, objective, loop, size, (), directory)
     (task,) = stopped.value.args
-    assert (batch := task.batch(0))[0].shape == (1, size, SIZE, SIZE, 3)
+    batch = task.batch(0)
+    assert batch[0].shape == (1, size, SIZE, SIZE, 3)
 
     mesh = AbstractMesh((8,), ("data",), axis_types=(AxisType.Auto,))
     split = NamedSharding(mesh, PartitionSpec(None, "data"))
