@@ -75,6 +75,6 @@ class Report(TypedDict):
     images: int
     batch_size: int
     rows: list[ReportRow]
-    curves: dict[str, list[Figures]]
+    curves: dict[str, list[Figures | Round]]
     replaced_heads: dict[str, dict[str, float]]
     page: NotRequired[str]
