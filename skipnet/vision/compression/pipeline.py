@@ -169,7 +169,7 @@ def _check(s: CompressSettings, judge: str | Path | None) -> None:
     if s.bits == FLOAT_BITS and quantising:
         raise UserError("--bits 32 stays float; drop --strategy, --activation-bits, --qat-epochs")
     if s.strategy == "joint" and not s.round_epochs:
-        raise UserError("--strategy joint trains before each cut; give --round-epochs")
+        raise UserError("--strategy joint trains before each round; give --round-epochs")
 
 
 def _fingerprint(*arrays: object) -> str:
