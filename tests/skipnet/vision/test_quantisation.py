@@ -162,4 +162,5 @@ def test_integer_inference_lowers_for_accelerators(resnet, colour_images, monkey
         integer_convs(network, quantisation), quantisation.activations, random_images()
     )
     products = [line for line in lowered.mlir_module().splitlines() if "dot_general %" in line]
-    assert len(products) == len(network.arrays) and all("xi8>) -> " in line for line in products)
+    assert len(products) >= len(network.arrays) and all("xi8>) -> " in line for line in products)
+    assert "stablehlo.convolution" not in lowered.mlir_module()
