@@ -42,7 +42,7 @@ class Stages:
         self._drop_if_damaged(stage := self.run.scratch.stage(name), has_model=False)
         # The first time stands, since the time budget has already been divided by it.
         timed = {"seconds": stored["seconds"]} if (stored := stage.summary()) else {}
-        result = stage.once(
+        result: dict = stage.once(
             on_leader(lambda: {**work(), "measured_on": on, **timed}),
             valid=lambda stored: stored.get("measured_on") == on,
         )
