@@ -23,7 +23,7 @@ from skipnet.essays.model.windows import pack
 from skipnet.lm.api import LanguageModel
 from skipnet.lm.decoding.prompts import Prompt
 from skipnet.vision.api import load_model
-from skipnet.vision.compression.training import Frozen, Objective, frames_of, no_changes
+from skipnet.vision.compression.training import Frozen, Objective, preconditioners, zero_deltas
 from skipnet.vision.data.images import Images
 from tests.skipnet.tiny import save_tiny
 
@@ -64,10 +64,10 @@ def fine_tuning(folder, batch=128, steps=10):
     transformers.ConvNextImageProcessorPil(size={"shortest_edge": 224}).save_pretrained(folder)
     model, loop = load_model(folder), LoopSettings()
     pixels, labels = rng.integers(256, size=(batch, 224, 224, 3), dtype="u1"), np.arange(batch)
-    frames = frames_of(model, Images("", list(pixels[:8]), labels[:8], ()))
+    frames = preconditioners(model, Images("", list(pixels[:8]), labels[:8], ()))
     frozen = jax.device_put(Frozen(model.network, frames, None, None))
     step = compiled_step(Objective(model.card.preprocessing, 1), frozen, loop, data_mesh())
-    states = [jax.tree.map(np.array, initial_state(no_changes(model.network), loop))]
+    states = [jax.tree.map(np.array, initial_state(zero_deltas(model.network), loop))]
     width = backend.current().microbatch_images
     parts = pixels.reshape(-1, width, 224, 224, 3), labels.reshape(-1, width)
 

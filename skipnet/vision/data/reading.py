@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,17 +13,21 @@ import numpy as np
 
 from runkit.cli.console import say
 from runkit.errors import UserError
+from runkit.storage.paths import local_path
+from skipnet.vision.card import class_key
 from skipnet.vision.data.images import Images
-from skipnet.vision.data.labels import class_key
-from skipnet.vision.data.pictures import IMAGE_FILE
+from skipnet.vision.data.transforms import IMAGE_FILE
 
 MAX_IMAGES, MAX_CLASSES = 5_000_000, 5_000
 _WHOLE = ""
 """The one split of a folder that holds only classes."""
 _TRAIN, _VALIDATION = ("train", "training"), ("val", "valid", "validation", "dev", "test")
-_LITTER = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+_JUNK = re.compile(r"\..*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini", re.IGNORECASE)
+_TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?")
 _ONE_READER = threading.Lock()
 """An ArrayRecord file must not be read from two threads at once."""
+type Splits = dict[str, Callable[[], Images]]
+"""For each split's name, the function that reads it."""
 
 
 class Dataset(NamedTuple):
@@ -33,19 +37,17 @@ class Dataset(NamedTuple):
 
 def read_dataset(data: str | Path) -> Dataset:
     """A folder with train/ and perhaps val/, a folder of classes, or a tensorflow-datasets name."""
-    splits, read = _splits(data)
-    if (train := _first(splits, (_WHOLE, *_TRAIN))) is None:
+    if (train := _first(splits := _splits(data), (_WHOLE, *_TRAIN))) is None:
         raise UserError(f"{data}: has no train split, only {', '.join(splits)}")
     validation = _first(splits, _VALIDATION)
-    return Dataset(read(train), None if validation is None else read(validation))
+    return Dataset(train(), validation() if validation else None)
 
 
 def read_images(data: str | Path) -> Images:
     """A folder of classes, or the validation split of what `read_dataset` takes."""
-    splits, read = _splits(data)
-    if (validation := _first(splits, (_WHOLE, *_VALIDATION))) is None:
+    if (validation := _first(_splits(data), (_WHOLE, *_VALIDATION))) is None:
         raise UserError(f"{data}: has no val split; give the folder of classes to score")
-    return read(validation)
+    return validation()
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -56,20 +58,20 @@ def image_files(folder: Path) -> list[Path]:
     return [path for path in files if IMAGE_FILE.fullmatch(path.name)]
 
 
-def _splits(data: str | Path) -> tuple[Mapping[str, Any], Any]:
-    """Each split by name, and the function that reads one."""
-    if not (folder := Path(data).expanduser()).is_dir():
-        return _tfds_splits(str(data)), _read_source
+def _splits(data: str | Path) -> Splits:
+    if not (folder := local_path(data)).is_dir():
+        return _tfds_splits(str(data))
     inside = {path.name.casefold(): path for path in _entries(folder) if path.is_dir()}
     # A class can be called train, but then it holds images and not further folders.
     named = {name: inside[name] for name in (*_TRAIN, *_VALIDATION) if name in inside}
     nested = {name for name, path in named.items() if any(map(Path.is_dir, _entries(path)))}
     # A flat test/ holds images to predict, as on Kaggle.
     splits = {name: path for name, path in named.items() if name in nested or name != "test"}
-    return splits if nested else {_WHOLE: folder}, _read_class_folders
+    splits = splits if nested else {_WHOLE: folder}
+    return {name: partial(_read_class_folders, path) for name, path in splits.items()}
 
 
-def _first[T](splits: Mapping[str, T], names: tuple[str, ...]) -> T | None:
+def _first(splits: Splits, names: tuple[str, ...]) -> Callable[[], Images] | None:
     return next((splits[name] for name in names if name in splits), None)
 
 
@@ -94,7 +96,7 @@ def _read_class_folders(folder: Path) -> Images:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not _LITTER.fullmatch(path.name))
+    return sorted(path for path in folder.iterdir() if not _JUNK.fullmatch(path.name))
 
 
 def _files(folder: Path) -> Iterator[Path]:
@@ -102,11 +104,8 @@ def _files(folder: Path) -> Iterator[Path]:
         yield from _files(path) if path.is_dir() else [path]
 
 
-def _tfds_splits(name: str) -> Mapping[str, Any]:
-    if (
-        not re.fullmatch(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?", name)
-        or Path(Path(name).parts[0]).exists()
-    ):
+def _tfds_splits(name: str) -> Splits:
+    if not _TFDS_NAME.fullmatch(name) or Path(Path(name).parts[0]).exists():
         raise UserError(f"{name}: not a folder; give class folders or a tensorflow-datasets name")
     import tensorflow_datasets as tfds
 
@@ -123,13 +122,12 @@ def _tfds_splits(name: str) -> Mapping[str, Any]:
         raise UserError(
             f"{name}: neither a folder nor labelled images of tensorflow-datasets ({cause})"
         ) from None
-    return {
-        split: (f"{name} {split}", whole[split], undecoded[split], keys, classes) for split in whole
-    }
+    read = partial(_read_source, keys, classes)
+    return {x: partial(read, f"{name} {x}", whole[x], undecoded[x]) for x in whole}
 
 
-def _read_source(split: tuple) -> Images:
-    origin, whole, undecoded, (image, label), classes = split
+def _read_source(keys: tuple, classes: tuple, origin: str, whole: Any, undecoded: Any) -> Images:
+    image, label = keys
     with _damage_named(origin):
         labels = np.array([record[label] for record in undecoded])
     if (labels < 0).any():
