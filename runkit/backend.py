@@ -8,7 +8,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -34,8 +34,10 @@ class Backend:
     """Of packed rows in training. A microbatch has at least one row."""
     prefill_tokens: int
     """The fewest that run at full speed, so that little is rounded up."""
-    query_chunk: int
-    """Chunks bound the memory of attention's scores, and skip those that causality hides."""
+    query_chunk: int | None
+    """Chunks skip the scores that causality hides. None is `jax.nn.dot_product_attention`."""
+    lora_precision: Literal["int8", "bfloat16"]
+    """The default for the frozen weights' products under LoRA."""
     encoding_tokens: int
     encoder_training_tokens: int
     """Of essays in one pass. A training step accumulates as many passes as it needs."""
@@ -53,6 +55,7 @@ CPU = Backend(
     microbatch_tokens=1,
     prefill_tokens=128,
     query_chunk=128,
+    lora_precision="int8",
     encoding_tokens=1024,
     encoder_training_tokens=512,
     decoding_options={
@@ -71,7 +74,8 @@ ACCELERATOR = Backend(
     augmenting_threads=min(16, os.cpu_count() or 1),
     microbatch_tokens=2048,
     prefill_tokens=2048,
-    query_chunk=1024,
+    query_chunk=None,
+    lora_precision="bfloat16",
     encoding_tokens=16384,
     encoder_training_tokens=8192,
     decoding_options={},
@@ -92,16 +96,12 @@ class DecodingJit:
 
     def __init__(self, function: Callable, **settings: Any) -> None:
         functools.update_wrapper(self, function)
-        self._jitted = {
-            choices: jax.jit(function, compiler_options=dict(choices.decoding_options), **settings)
-            for choices in BY_NAME.values()
-        }
+        jit = functools.partial(jax.jit, function, **settings)
+        self._jit = functools.cache(lambda on: jit(compiler_options=dict(on.decoding_options)))
+
+    def jitted(self) -> Any:
+        """The plain jitted function, to trace or to export."""
+        return self._jit(current())
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._jitted[current()](*arguments, **keywords)
-
-    def trace(self, *arguments: Any, **keywords: Any) -> jax.stages.Traced:
-        return self._jitted[current()].trace(*arguments, **keywords)
-
-    def lower(self, *arguments: Any, **keywords: Any) -> jax.stages.Lowered:
-        return self.trace(*arguments, **keywords).lower()
+        return self.jitted()(*arguments, **keywords)

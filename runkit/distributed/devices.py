@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from runkit.distributed import hosts
 
-HOST_AXIS, DATA_AXIS = "hosts", "data"
+HOST_AXIS, DATA_AXIS, MODEL_AXIS = "hosts", "data", "model"
 
 
 def data_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
@@ -19,11 +19,11 @@ def data_mesh(devices: Sequence[jax.Device] | None = None) -> Mesh:
 
 
 def across_hosts(mesh: Mesh) -> Mesh:
-    """A row of devices like `mesh` for each host of the run."""
+    """A mesh like `mesh` for each host of the run, along a new first axis."""
     if hosts.count() == 1:
         return mesh
-    rows = [jax.local_devices(host) for host in range(hosts.count())]
-    return Mesh(np.array(rows), (HOST_AXIS, *mesh.axis_names))
+    rows = np.array([jax.local_devices(host) for host in range(hosts.count())])
+    return Mesh(rows.reshape(-1, *mesh.devices.shape), (HOST_AXIS, *mesh.axis_names))
 
 
 def joined(tree: Any, mesh: Mesh, spec: PartitionSpec | None = None) -> Any:

@@ -11,7 +11,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from runkit.distributed.devices import DATA_AXIS, joined
+from runkit.distributed.devices import DATA_AXIS, MODEL_AXIS, joined
 from runkit.settings import LoopSettings
 
 type Params = Any
@@ -43,7 +43,7 @@ type Step = Callable[[TrainState, Batch, Schedule], tuple[TrainState, Scalar]]
 
 def initial_state(params: Params, settings: LoopSettings) -> TrainState:
     """Its zeros are made on the host, which needs no program."""
-    shapes = jax.eval_shape(_direction(settings).init, params)
+    shapes = jax.eval_shape(_adamw_direction(settings).init, params)
     moments = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     return TrainState(np.zeros((), np.int32), params, params, moments)
 
@@ -57,19 +57,16 @@ def compiled_step(
         split = PartitionSpec(mesh.axis_names)
     else:
         step = partial(accumulating_step(loss, settings, mesh), joined(frozen, mesh))
-        split = PartitionSpec(None, mesh.axis_names)
-    return lambda state, batch, pace: step(state, joined(batch, mesh, split), pace)
+        split = PartitionSpec(None, _batch_axes(mesh))
+    return lambda state, batch, schedule: step(state, joined(batch, mesh, split), schedule)
 
 
 def device_step(loss: Loss, settings: LoopSettings, axes: Sequence[str] = (DATA_AXIS,)) -> Step:
-    """The step of one device, for `shard_map` or `pmap` over `axes`.
+    """One device's step, for `shard_map` or `pmap` over `axes`. `loss` is a mean over its rows."""
 
-    `loss` is a mean over the batch's leading axis.
-    """
-
-    def step(state: TrainState, batch: Batch, pace: Schedule) -> tuple[TrainState, Scalar]:
+    def step(state: TrainState, batch: Batch, schedule: Schedule) -> tuple[TrainState, Scalar]:
         value, gradients = jax.lax.pmean(jax.value_and_grad(loss)(state.params, batch), axes)
-        return _updated(state, gradients, pace, settings), _vouched(value, gradients)
+        return _updated(state, gradients, schedule, settings), _checked_loss(value, gradients)
 
     return step
 
@@ -89,36 +86,39 @@ def accumulating_step(loss: Callable[..., Scalar], settings: LoopSettings, mesh:
     """A step that takes frozen weights first, sharded however the caller placed them.
 
     `loss(params, frozen, part, progress)` is averaged over the batch's leading axis, one part
-    at a time. The next axis is split over the devices.
+    at a time. The next axis is split over every axis of the mesh but the model's.
     """
-    whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], [mesh.axis_names]))
+    whole, split = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ([], [_batch_axes(mesh)]))
 
-    def step(
-        frozen: Any, state: TrainState, batch: Batch, pace: Schedule
-    ) -> tuple[TrainState, Scalar]:
+    def step(frozen: Any, state: TrainState, batch: Batch, schedule: Schedule) -> tuple:
         def add(total: Any, part: Batch) -> tuple[Any, None]:
             part = jax.lax.with_sharding_constraint(part, split)
-            found = jax.value_and_grad(loss)(state.params, frozen, part, pace.progress)
+            found = jax.value_and_grad(loss)(state.params, frozen, part, schedule.progress)
             return optax.tree.add(total, found), None
 
-        total, _ = jax.lax.scan(add, optax.tree.zeros_like((pace.progress, state.params)), batch)
+        zeros = optax.tree.zeros_like((schedule.progress, state.params))
+        total, _ = jax.lax.scan(add, zeros, batch)
         value, gradients = optax.tree.scale(1 / len(jax.tree.leaves(batch)[0]), total)
-        state = _updated(state, gradients, pace, settings)
-        return jax.lax.with_sharding_constraint(state, whole), _vouched(value, gradients)
+        state = _updated(state, gradients, schedule, settings)
+        return jax.lax.with_sharding_constraint(state, whole), _checked_loss(value, gradients)
 
     return jax.jit(step, donate_argnums=1)
 
 
-def _vouched(loss: Scalar, gradients: Params) -> Scalar:
+def _batch_axes(mesh: Mesh) -> tuple[str, ...]:
+    return tuple(axis for axis in mesh.axis_names if axis != MODEL_AXIS)
+
+
+def _checked_loss(loss: Scalar, gradients: Params) -> Scalar:
     """A finite loss can have NaN gradients, and the weights that they spoil must not be saved."""
     return jnp.where(jnp.isfinite(optax.tree.norm(gradients)), loss, jnp.nan)
 
 
 def _updated(
-    state: TrainState, gradients: Params, pace: Schedule, settings: LoopSettings
+    state: TrainState, gradients: Params, schedule: Schedule, settings: LoopSettings
 ) -> TrainState:
-    updates, moments = _direction(settings).update(gradients, state.moments, state.params)
-    rate = pace.peak_rate * _schedule(pace.progress)
+    updates, moments = _adamw_direction(settings).update(gradients, state.moments, state.params)
+    rate = schedule.peak_rate * _warm_up_cosine(schedule.progress)
     params = optax.apply_updates(state.params, optax.tree.scale(-rate, updates))
     # A young average would mostly remember the random initial weights.
     decay = jnp.minimum(settings.average_decay, state.step / (state.step + 10))
@@ -126,16 +126,14 @@ def _updated(
     return TrainState(state.step + 1, params, average, moments)
 
 
-def _direction(settings: LoopSettings) -> optax.GradientTransformation:
+def _adamw_direction(settings: LoopSettings) -> optax.GradientTransformation:
+    matrices = partial(jax.tree.map, lambda p: p.ndim > 1)
     return optax.chain(
         optax.clip_by_global_norm(MAX_GRADIENT_NORM),
         optax.scale_by_adam(b2=0.99, eps=1e-6),
-        optax.add_decayed_weights(
-            settings.weight_decay, mask=lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
-        ),
+        optax.add_decayed_weights(settings.weight_decay, mask=matrices),
     )
 
 
-def _schedule(progress: Scalar) -> Scalar:
-    warm_up = jnp.clip(progress / WARM_UP, 0.05, 1)
-    return warm_up * (1 + jnp.cos(jnp.pi * progress)) / 2
+def _warm_up_cosine(progress: Scalar) -> Scalar:
+    return jnp.clip(progress / WARM_UP, 0.05, 1) * (1 + jnp.cos(jnp.pi * progress)) / 2

@@ -1,12 +1,14 @@
 """skipnet.lm from Python."""
 
 from skipnet.lm.decoding.results import Classification, Generation
+from skipnet.lm.footprint import decoding_footprint
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.report.page import write_report
 from skipnet.lm.report.picture import draw_layers
 from skipnet.lm.runs.evaluation import evaluate
 from skipnet.lm.runs.pipeline import load_recipe, train
 from skipnet.lm.runs.trained import TrainedRun
+from skipnet.lm.training.footprint import training_footprint
 from skipnet.lm.training.settings import ChoiceSettings, TrainSettings
 from skipnet.transformer.policies import (
     FixedLayers,
@@ -30,9 +32,11 @@ __all__ = [
     "StaticCut",
     "TrainSettings",
     "TrainedRun",
+    "decoding_footprint",
     "draw_layers",
     "evaluate",
     "load_recipe",
     "train",
+    "training_footprint",
     "write_report",
 ]

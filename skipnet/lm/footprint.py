@@ -1,94 +1,64 @@
-"""Whether a model fits a slice of accelerators, worked out from its config.json alone."""
+"""The memory that a model needs on each device, worked out from its config.json alone."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh
 
-from skipnet.lm.decoding.decode import SamplingParams, decode, first_token
-from skipnet.lm.decoding.step import KVCache
+from runkit.distributed.devices import MODEL_AXIS
 from skipnet.lm.model.decoder import Decoder, Layer
 from skipnet.settings import Precision
-from skipnet.transformer.flat import Flat
-from skipnet.transformer.layers.attention import KeysValues
 from skipnet.transformer.layers.block import Block
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
 from skipnet.transformer.layers.linear import Linear
 from skipnet.transformer.loading.checkpoint import MakeLinear, family_of
 from skipnet.transformer.precision import cache_dtype, linear_in
-from skipnet.transformer.sharding import abstract_model_mesh, cache_sharding, module_shardings
+from skipnet.transformer.sharding import CACHE_AXES, module_shardings, sharding_of
 
 
 class Footprint(NamedTuple):
-    """Gigabytes on each device, and the decode loop as it lowers for that many TPUs."""
+    """Gigabytes on each device, before activations."""
 
     weights: float
     cache: float
-    exported: jax.export.Exported
 
 
 def decoding_footprint(
-    folder: Path, precision: Precision, devices: int, rows: int, slots: int
+    folder: str | Path, precision: Precision, devices: int, rows: int, slots: int
 ) -> Footprint:
-    """Allocates nothing, and needs no accelerator."""
-    mesh = abstract_model_mesh(devices)
-    build = partial(blank_decoder, folder, partial(linear_in, precision))
-    decoder = described(build, partial(module_shardings, mesh))
-    a, whole = decoder.architecture, NamedSharding(mesh, PartitionSpec())
+    """Work out the memory of decoding. This allocates nothing, and needs no accelerator.
 
-    def everywhere(dtype: Any, *shape: int) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=whole)
-
-    shape = rows, a.kv_heads, slots, a.head_width
-    stored: Any = jax.ShapeDtypeStruct(
-        shape, cache_dtype(precision), sharding=cache_sharding(mesh, shape)
-    )
-    counts, integer, real = (
-        everywhere(jnp.int32, rows),
-        everywhere(jnp.int32),
-        everywhere(jnp.float32),
-    )
-    cache = KVCache([KeysValues(stored, stored)] * a.layers, counts)
-    thresholds, ends = everywhere(jnp.float32, slots, a.layers), everywhere(jnp.int32, 1)
-    rules = SamplingParams(
-        thresholds, ends, integer, real, real, real, integer, counts, everywhere(bool)
-    )
-    states, skipped = everywhere(jnp.float32, rows, a.width), everywhere(bool, rows, a.layers)
-    flat = Flat.of(decoder)
-    progress = first_token.trace(flat, states, skipped, everywhere(bool, rows), rules).out_info
-    exported = jax.export.export(decode, platforms=["tpu"])(flat, cache, progress, rules, integer)
-    return Footprint(gigabytes_per_device(decoder), gigabytes_per_device(cache), exported)
+    Args:
+        folder: Holds the model's config.json.
+        precision: Of the weights.
+        devices: How many share one copy of the weights.
+        rows: How many prompts those devices decode together.
+        slots: The tokens of a prompt and its continuation.
+    """
+    decoder = jax.eval_shape(lambda: blank_decoder(folder, partial(linear_in, precision)))
+    a, mesh = decoder.architecture, AbstractMesh((devices,), (MODEL_AXIS,))
+    shape = 2 * a.layers, rows, a.kv_heads, slots, a.head_width
+    stored = math.prod(sharding_of(mesh, shape, CACHE_AXES).shard_shape(shape))
+    cache = stored * jnp.dtype(cache_dtype(precision)).itemsize / 1e9
+    return Footprint(gigabytes_per_device(decoder, devices), cache)
 
 
-def blank_decoder(folder: Path, make_linear: MakeLinear, bottleneck: int = 16) -> Decoder:
-    """The model that `folder` describes, with zeros for weights."""
-    architecture, weights = family_of(folder).architecture, _Zeros(make_linear)
-    layers = [Layer(Block(architecture, weights, index)) for index in range(architecture.layers)]
-    return Decoder(EmbeddingsAndHead(architecture, weights), layers).with_fresh_controllers(
-        bottleneck
-    )
+def blank_decoder(folder: str | Path, make_linear: MakeLinear, bottleneck: int = 16) -> Decoder:
+    """The model that `folder` describes, with zeros for weights. Call it under `eval_shape`."""
+    a, weights = family_of(Path(folder).expanduser()).architecture, _Zeros(make_linear)
+    layers = [Layer(Block(a, weights, index)) for index in range(a.layers)]
+    return Decoder(EmbeddingsAndHead(a, weights), layers).with_fresh_controllers(bottleneck)
 
 
-def described(build: Callable[[], Any], shardings: Callable[[Any], Any]) -> Any:
-    """What `build` would return, as shapes with their shardings."""
-    shapes = jax.eval_shape(build)
-    return jax.tree.map(
-        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
-        shapes,
-        shardings(shapes),
-    )
-
-
-def gigabytes_per_device(tree: Any) -> float:
-    sizes = (
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree)
-    )
-    return sum(sizes) / 1e9
+def gigabytes_per_device(modules: Any, devices: int) -> float:
+    """Of modules whose weights are split over that many devices."""
+    shardings = module_shardings(AbstractMesh((devices,), (MODEL_AXIS,)), modules)
+    pairs = zip(jax.tree.leaves(modules), jax.tree.leaves(shardings), strict=True)
+    return sum(math.prod(on.shard_shape(x.shape)) * x.dtype.itemsize for x, on in pairs) / 1e9
 
 
 class _Zeros(NamedTuple):

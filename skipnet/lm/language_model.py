@@ -26,7 +26,7 @@ from skipnet.transformer.config_file import ConfigFile
 from skipnet.transformer.loading import checkpoint
 from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.policies import FixedLayers, NoSkipping, Policy, layers_in
-from skipnet.transformer.precision import linear_in
+from skipnet.transformer.precision import BYTES_PER_WEIGHT, linear_in
 from skipnet.transformer.sharding import model_mesh
 
 TOKENS_PER_WAIT = 256
@@ -53,7 +53,9 @@ class LanguageModel:
         make_linear: checkpoint.MakeLinear | None = None,
     ) -> "LanguageModel":
         """A hub name or a folder, sharded over `devices` (all of them by default)."""
-        folder, mesh = checkpoint.checked_folder(name), model_mesh(devices)
+        folder = checkpoint.checked_folder(name)
+        parameters = checkpoint.family_of(folder).architecture.parameters
+        mesh = model_mesh(parameters * BYTES_PER_WEIGHT.get(precision, 0), devices)
         ends, blocks = checkpoint.load(folder, make_linear or partial(linear_in, precision), mesh)
         decoder = Decoder(ends, [Layer(block) for block in blocks])
         return cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))

@@ -38,6 +38,8 @@ class Architecture:
     tied_head: bool
 
     @property
-    def group(self) -> int:
-        """How many query heads share a key and a value."""
-        return self.heads // self.kv_heads
+    def parameters(self) -> int:
+        """How many weights the matrices hold."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_width
+        blocks = self.layers * self.width * (attention + (2 + self.gated) * self.mlp_width)
+        return blocks + (2 - self.tied_head) * self.vocabulary * self.embedding_width

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from runkit import backend
 from runkit.errors import UserError
 from skipnet.settings import Precision, Tuning
 from skipnet.transformer.layers.linear import FloatLinear, Linear
@@ -40,8 +41,8 @@ def trainable_linear(
     rank: int,
     seed: int,
 ) -> Linear:
-    """With no `precision`, the fastest in which `tuning` can train."""
-    precision = precision or ("int8" if tuning == "lora" else "bfloat16")
+    """A layer in the form that `tuning` trains; by default in the back end's fastest precision."""
+    precision = precision or (backend.current().lora_precision if tuning == "lora" else "bfloat16")
     in_block = name.startswith("blocks.")
     base: Linear
     if precision == "int8":

@@ -3,6 +3,7 @@ import sys
 import jax
 import pytest
 
+from runkit.backend import DecodingJit
 from skipnet.lm.api import LanguageModel
 from tests.skipnet.tiny import with_random_controllers
 
@@ -21,19 +22,19 @@ class LoweredFirst:
     """A jitted function whose first call also lowers it for TPU and CUDA."""
 
     def __init__(self, function):
-        self.function, self.lowered = function, False
+        self.jitted, self.lowered = getattr(function, "jitted", lambda: function), False
 
     def __call__(self, *args, **kwargs):
         if not self.lowered:
-            self.function.trace(*args, **kwargs).lower(lowering_platforms=("tpu", "cuda"))
+            self.trace(*args, **kwargs).lower(lowering_platforms=("tpu", "cuda"))
             self.lowered = True
-        return self.function(*args, **kwargs)
+        return self.jitted()(*args, **kwargs)
 
     def trace(self, *args, **kwargs):
-        return self.function.trace(*args, **kwargs)
+        return self.jitted().trace(*args, **kwargs)
 
     def lower(self, *args, **kwargs):
-        return self.function.lower(*args, **kwargs)
+        return self.jitted().lower(*args, **kwargs)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,6 +43,6 @@ def every_program_lowers_for_accelerators():
     wrapped = {}
     for name, module in list(sys.modules.items()):
         for key, value in vars(module).items() if name.startswith("skipnet.") else ():
-            if isinstance(value, jax.stages.Wrapped):
+            if isinstance(value, jax.stages.Wrapped | DecodingJit):
                 setattr(module, key, wrapped.setdefault(value, LoweredFirst(value)))
     assert wrapped

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -38,9 +38,9 @@ class Engine:
         self.architecture = decoder.architecture
         self._whole, self._ends = Flat.of(decoder), Flat.of(decoder.ends)
         self._groups = grouped(decoder.layers)
-        self._prefix = functools.lru_cache(PREFIXES_KEPT)(
-            functools.partial(_read_prefix, self._ends, self._groups, len(decoder.layers))
-        )
+        self._prefill = functools.partial(prefill, mesh, self._ends, self._groups)
+        read_prefix = functools.partial(_read_prefix, self._prefill, len(decoder.layers))
+        self._prefix = functools.lru_cache(PREFIXES_KEPT)(read_prefix)
 
     def restricted_to(self, tokens: Sequence[int]) -> "Engine":
         """An engine whose head holds only these tokens."""
@@ -127,7 +127,7 @@ class Engine:
         return table
 
     def _read(self, batch: PromptBatch, thresholds: np.ndarray) -> Prefilled:
-        return prefill(self._ends, self._groups, batch, thresholds, self._prefix(batch.prefix))
+        return self._prefill(batch, thresholds, self._prefix(batch.prefix))
 
     def _cache(self, batch: PromptBatch, read: Prefilled, slots: int) -> KVCache:
         prefix, start = self._prefix(batch.prefix), len(batch.prefix)
@@ -135,13 +135,9 @@ class Engine:
         return _open_cache(prefix, start, read.own, batch.lengths, slots, dtype, self.mesh)
 
 
-def _read_prefix(
-    ends: Flat[EmbeddingsAndHead], groups: list[Flat], layers: int, tokens: tuple[int, ...]
-) -> list[KeysValues] | None:
-    if not tokens:
-        return None
+def _read_prefix(read: Callable, layers: int, tokens: tuple[int, ...]) -> list[KeysValues] | None:
     dense = threshold_table(NoSkipping(), 1, layers)
-    return prefill(ends, groups, batch_of([Prompt((), tokens)]), dense, None).own
+    return read(batch_of([Prompt((), tokens)]), dense, None).own if tokens else None
 
 
 _open_cache = jax.jit(open_cache, static_argnames=("slots", "dtype", "mesh"))

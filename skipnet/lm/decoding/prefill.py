@@ -5,20 +5,24 @@ and not the whole stack, while a program for each layer would spend a fifth of t
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from runkit import backend
+from runkit.distributed.devices import DATA_AXIS
 from skipnet.lm.decoding.prompts import PromptBatch
 from skipnet.lm.model.decoder import Layer, nothing_below
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.layers.attention import KeysValues, Placement
 from skipnet.transformer.layers.block import States
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
+from skipnet.transformer.sharding import constrained
 
 MOST_LAYERS_IN_GROUP = 8
 
@@ -44,6 +48,7 @@ class _Fixed(NamedTuple):
 
 
 def prefill(
+    mesh: Mesh,
     ends: Flat[EmbeddingsAndHead],
     groups: Sequence[Flat[list[Layer]]],
     batch: PromptBatch,
@@ -56,7 +61,7 @@ def prefill(
     for index, group in enumerate(groups):
         size = len(prefix) // len(groups) if prefix else 0
         pasts = prefix[index * size : (index + 1) * size] if prefix else None
-        flow, group_own, group_skipped = _through_group(group, flow, fixed, pasts)
+        flow, group_own, group_skipped = _through_group(mesh, group, flow, fixed, pasts)
         own += group_own
         skipped += group_skipped
     return Prefilled(flow.x, own, skipped)
@@ -83,28 +88,29 @@ def _embed(
     return flow, _Fixed(Placement.at(ends.architecture, positions), lengths, thresholds)
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=0)
 def _through_group(
-    group: Flat[list[Layer]], flow: _Flow, fixed: _Fixed, pasts: Sequence[KeysValues] | None
+    mesh: Mesh, group: Flat[list[Layer]], flow: _Flow, fixed: _Fixed, pasts: Sequence | None
 ) -> tuple[_Flow, list[KeysValues], list[Array]]:
     own, skipped = [], []
     for index, layer in enumerate(group.tree):
-        flow, skips = _through(layer, flow, fixed, pasts[index] if pasts else None)
+        flow, skips = _through(mesh, layer, flow, fixed, pasts[index] if pasts else None)
         own.append(flow.below)
         skipped.append(skips)
     return flow, own, skipped
 
 
-@jax.jit
+@partial(jax.jit, static_argnums=0)
 def _through(
-    layer: Layer, flow: _Flow, fixed: _Fixed, past: KeysValues | None
+    mesh: Mesh, layer: Layer, flow: _Flow, fixed: _Fixed, past: KeysValues | None
 ) -> tuple[_Flow, Bool[Array, " rows"]]:
     skips = layer.skips(last_states(flow.x, fixed.lengths), fixed.thresholds[:, flow.depth])
     runs = ~skips & (fixed.lengths > 0)
     rows, tokens, _ = flow.x.shape
-    budget = backend.current().prefill_tokens
+    shards = min(rows, mesh.shape[DATA_AXIS])
+    each, budget = -(-rows // shards), backend.current().prefill_tokens
     # Chunks of one size, so that little is filled when every row runs.
-    chunk = -(-rows // min(rows, max(1, rows * tokens // budget)))
+    chunk = shards * -(-each // min(each, max(1, each * tokens // budget)))
     # The last chunk is filled with an index past the end, whose results are dropped.
     (running,) = jnp.nonzero(runs, size=rows + chunk, fill_value=rows)
 
@@ -112,6 +118,7 @@ def _through(
         chosen = jax.lax.dynamic_slice_in_dim(running, index * chunk, chunk)
         # With one row the block would not depend on the index, and XLA would hoist it out.
         x, _ = jax.lax.optimization_barrier((flow.x[chosen], index))
+        x = constrained(mesh, x, "batch tokens width") if shards > 1 else x
         computed = layer.block(x, fixed.placement, past)
         return jax.tree.map(
             lambda old, new: old.at[chosen].set(new, mode="drop"), results, computed

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from runkit.errors import UserError
+from skipnet.transformer.layers.attention import SHORTEST_PROMPT
 from skipnet.transformer.loading.chat import Message, checked_messages, starting_with, text_of
 from skipnet.transformer.loading.tokenizer import Tokenizer
 
@@ -86,7 +87,7 @@ def bucket(size: int, smallest_step: int) -> int:
 def batch_of(prompts: Sequence[Prompt], rows: int | None = None) -> PromptBatch:
     lengths = np.zeros(rows or len(prompts), np.int32)
     lengths[: len(prompts)] = [len(prompt.rest) for prompt in prompts]
-    tokens = np.zeros((len(lengths), bucket(int(lengths.max()), 8)), np.int32)
+    tokens = np.zeros((len(lengths), bucket(int(lengths.max()), SHORTEST_PROMPT)), np.int32)
     for row, prompt in zip(tokens, prompts, strict=False):
         row[: len(prompt.rest)] = prompt.rest
     return PromptBatch(prompts[0].prefix, tokens, lengths)

@@ -13,7 +13,7 @@ from skipnet.lm.model.decoder import Decoder, Layer, nothing_below
 from skipnet.transformer.layers import batch_invariance
 from skipnet.transformer.layers.attention import KeysValues, Placement
 from skipnet.transformer.layers.block import States
-from skipnet.transformer.sharding import cache_sharding
+from skipnet.transformer.sharding import CACHE_AXES, constrained
 
 
 class KVCache(NamedTuple):
@@ -49,7 +49,7 @@ def open_cache(
         if shared is not None:
             stored = stored.at[:, :, : shared.shape[2]].set(shared.astype(dtype))
         stored = jax.lax.dynamic_update_slice_in_dim(stored, new.astype(dtype), start, axis=2)
-        return jax.lax.with_sharding_constraint(stored, cache_sharding(mesh, stored.shape))
+        return constrained(mesh, stored, CACHE_AXES)
 
     parts = (list(own), list(prefix)) if prefix else (list(own),)
     return KVCache(jax.tree.map(joined, *parts), start + lengths)
@@ -66,10 +66,8 @@ def step(
     """With `voting`, every row follows the majority of the `live` ones."""
     positions = cache.lengths[:, None] + jnp.arange(tokens.shape[1])
     placement = Placement.at(decoder.architecture, positions)
-    x, own = (
-        decoder.ends.embed(tokens, positions),
-        nothing_below(decoder.architecture, *tokens.shape),
-    )
+    x = decoder.ends.embed(tokens, positions)
+    own = nothing_below(decoder.architecture, *tokens.shape)
     stored, votes, skipped = [], [], []
     # Unrolled: a scan would copy each layer's weights out of a stack, skipped or not.
     for layer, past, threshold in zip(decoder.layers, cache.layers, thresholds, strict=True):

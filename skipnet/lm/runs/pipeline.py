@@ -27,11 +27,10 @@ from skipnet.lm.training.settings import (
 )
 from skipnet.lm.training.stages import lineage, stages_of
 from skipnet.lm.training.trainer import Trainer
-from skipnet.lm.training.tunable import Tunable, load_tunable
+from skipnet.lm.training.tunable import Tunable, load_tunable, training_mesh
 from skipnet.transformer.loading.checkpoint import checked_folder, family_of
 from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.policies import layers_in
-from skipnet.transformer.sharding import model_mesh
 
 type Paths = str | Path | Sequence[str | Path]
 
@@ -66,7 +65,7 @@ def train(
 
     @functools.cache
     def loaded() -> tuple[Trainer, Tunable]:
-        training, mesh = encoder.packer(corpus.training), model_mesh()
+        training, mesh = encoder.packer(corpus.training), training_mesh(architecture, settings)
         held_out = encoder.packer(corpus.held_out, training)
         first = encoder.packer(corpus.instructions, training) if corpus.instructions else training
         classifying = all(task.words for task, _ in corpus.training)

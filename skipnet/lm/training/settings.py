@@ -65,7 +65,7 @@ class TrainSettings:
     bottleneck: PositiveInt = 16
     """The adapters' width."""
     train_precision: Precision | None = None
-    """Of the frozen weights' products: by default int8 for lora, and otherwise bfloat16."""
+    """Of the frozen weights' products: by default bfloat16, but int8 for lora on a CPU."""
 
     seed: NonNegativeInt = 0
     max_minutes: Positive | None = None

@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from runkit import backend
 from runkit.distributed import hosts
+from runkit.distributed.devices import DATA_AXIS
 from runkit.loop import Task, fit
 from runkit.settings import LoopSettings
 from runkit.storage.rundir import Record, RunDirectory
@@ -55,7 +56,7 @@ class Trainer:
         # Each stage reads on from where its parents stopped.
         parents = lineage(self.settings, TWINS.get(name, name))[:-1]
         first_step = sum(map(self._steps, parents))
-        places = np.arange(self._rows_per_step).reshape(-1, self._rows_at_once * self._devices)
+        places = np.arange(self._rows_per_step).reshape(-1, self._rows_at_once * self._data_shards)
         share = hosts.share(places.shape[1])
 
         def batch(step: int) -> tuple[Packed, np.ndarray]:
@@ -78,18 +79,18 @@ class Trainer:
         return fit(task, self._loop_settings(name), directory, self.mesh)
 
     @property
-    def _devices(self) -> int:
-        return self.mesh.size * hosts.count()
+    def _data_shards(self) -> int:
+        return self.mesh.shape[DATA_AXIS] * hosts.count()
 
     @property
     def _rows_per_step(self) -> int:
-        groups = round(self.settings.batch_tokens / self.training.tokens / self._devices)
-        return max(1, groups) * self._devices
+        groups = round(self.settings.batch_tokens / self.training.tokens / self._data_shards)
+        return max(1, groups) * self._data_shards
 
     @property
     def _rows_at_once(self) -> int:
         """On each device: as many as the back end likes, among those that divide its rows."""
-        rows = self._rows_per_step // self._devices
+        rows = self._rows_per_step // self._data_shards
         most = max(1, backend.current().microbatch_tokens // self.training.tokens)
         return max(count for count in range(1, most + 1) if rows % count == 0)
 

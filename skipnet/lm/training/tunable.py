@@ -12,11 +12,12 @@ from skipnet.lm.model.decoder import Decoder, Layer
 from skipnet.lm.model.teacher_forcing import stacked
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.settings import Precision, Tuning
+from skipnet.transformer.architecture import Architecture
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
 from skipnet.transformer.layers.linear import Linear
 from skipnet.transformer.loading import checkpoint
 from skipnet.transformer.precision import linear_in
-from skipnet.transformer.sharding import module_shardings
+from skipnet.transformer.sharding import model_mesh, module_shardings
 from skipnet.transformer.tuning import (
     Tuned,
     arrays_named,
@@ -52,6 +53,12 @@ class Tunable(NamedTuple):
     def placed(self, mesh: Mesh) -> "Tunable":
         """Where an array lies is part of its type, and each new type would compile again."""
         return jax.device_put(self, module_shardings(mesh, self))
+
+
+def training_mesh(architecture: Architecture, settings: TrainSettings) -> Mesh:
+    """For the frozen weights. int8 keeps a transposed copy, so it takes as much as bfloat16."""
+    each = 4 if settings.train_precision == "float32" else 2
+    return model_mesh(architecture.parameters * (4.25 / 8 if settings.tuning == "qlora" else each))
 
 
 def load_tunable(folder: Path, settings: TrainSettings, mesh: Mesh) -> Tunable:

@@ -1,7 +1,7 @@
 """Grouped-query attention over a pass's own tokens and a read-only past."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ SHARED = 0
 """The segment that every other segment of its row can see."""
 
 MAX_CHUNKS = 32
+SHORTEST_PROMPT = 8
+"""Prompts are padded to this. A pass over fewer tokens is a decoding step."""
 _HIDDEN = -1e30
 
 
@@ -51,11 +53,13 @@ def attend(
     past: KeysValues | None,
     stand_in: tuple[Array, KeysValues] | None = None,
     drop: Dropout = no_dropout,
+    dtype: Any = jnp.float32,
 ) -> tuple[Float[Array, "rows tokens heads*head"], KeysValues]:
     """Returns the mixed values, and the tokens' own keys and values for the caller to store.
 
     `projected` holds, for each key head, its queries, its key and its value. `stand_in` is a
     (rows, tokens) mask of 0.0 and 1.0, and what the masked tokens show instead of their own.
+    `dtype` is that of an accelerator's products over a whole prompt.
     """
     rows, tokens, _ = projected.shape
     parts = projected.reshape(rows, tokens, architecture.kv_heads, -1, architecture.head_width)
@@ -68,9 +72,13 @@ def attend(
         share, others = stand_in[0][:, None, :, None], stand_in[1]
         own = jax.tree.map(lambda other, mine: share * other + (1 - share) * mine, others, own)
 
-    chunk = max(backend.current().query_chunk, -(-tokens // MAX_CHUNKS))
+    chunk = backend.current().query_chunk
+    # JAX's attention has no dropout, and would copy the whole KV cache at every decoding step.
+    if chunk is None and drop is no_dropout and (past is None or tokens >= SHORTEST_PROMPT):
+        return _attend_whole(architecture, queries, own, placement, past, dtype), own
+    chunk = max(chunk or tokens, -(-tokens // MAX_CHUNKS))
     mixed = [
-        _attend_from(
+        _attend_chunk(
             architecture, start, queries[..., start : start + chunk, :], own, placement, past, drop
         )
         for start in range(0, tokens, chunk)
@@ -78,7 +86,50 @@ def attend(
     return jnp.concatenate(mixed, axis=3).transpose(0, 3, 1, 2, 4).reshape(rows, tokens, -1), own
 
 
-def _attend_from(
+def _sources(
+    causal: bool, asking: slice, own: KeysValues, placement: Placement, past: KeysValues | None
+) -> list[tuple[KeysValues, Array, Array]]:
+    """The keys and values that these queries look at, each with its positions and its mask."""
+    end = asking.stop if causal else own.keys.shape[2]
+    visible = jnp.tri(asking.stop - asking.start, end, asking.start if causal else end, bool)[None]
+    if (segments := placement.segments) is not None:
+        seen = segments[:, None, :end]
+        visible &= (seen == segments[:, asking, None]) | (seen == SHARED)
+    sources = [(jax.tree.map(lambda x: x[:, :, :end], own), placement.positions[:, :end], visible)]
+    if past is not None:
+        slots = jnp.arange(past.keys.shape[2])[None]
+        sources.append((past, slots, (slots < placement.positions[:, :1])[:, None]))
+    return sources
+
+
+def _attend_whole(
+    architecture: Architecture,
+    queries: Float[Array, "rows kv_heads group tokens head"],
+    own: KeysValues,
+    placement: Placement,
+    past: KeysValues | None,
+    dtype: Any,
+) -> Float[Array, "rows tokens heads*head"]:
+    rows, _, _, tokens, width = queries.shape
+
+    def joined(parts: tuple[Array, ...], axis: int, *leading: int) -> Array:
+        whole = [jnp.broadcast_to(x, (*leading, *x.shape[len(leading) :])) for x in parts]
+        return jnp.concatenate(whole, axis)
+
+    sources = _sources(architecture.causal, slice(0, tokens), own, placement, past)
+    stored, positions, visible = zip(*sources, strict=True)
+    keys, values = (joined(parts, 2, rows) for parts in zip(*stored, strict=True))
+    heads = queries.reshape(rows, -1, tokens, width), keys, values
+    bias, mask = None, joined(visible, 2, rows, tokens)[:, None]
+    if architecture.positions == "alibi":
+        bias = alibi(architecture.heads, joined(positions, 1, rows))[:, :, None] * width**-0.5
+    with jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
+        q, k, v = (x.swapaxes(1, 2).astype(dtype) for x in heads)
+        mixed = jax.nn.dot_product_attention(q, k, v, bias, mask)
+    return mixed.reshape(rows, tokens, -1).astype(jnp.float32)
+
+
+def _attend_chunk(
     architecture: Architecture,
     start: int,
     queries: Float[Array, "rows kv_heads group chunk head"],
@@ -88,17 +139,7 @@ def _attend_from(
     drop: Dropout,
 ) -> Float[Array, "rows kv_heads group chunk head"]:
     rows, kv_heads, group, chunk, width = queries.shape
-    asking = slice(start, start + chunk)
-    end = asking.stop if architecture.causal else own.keys.shape[2]
-    visible = jnp.tri(chunk, end, start if architecture.causal else end, bool)[None]
-    if (segments := placement.segments) is not None:
-        seen = segments[:, None, :end]
-        visible &= (seen == segments[:, asking, None]) | (seen == SHARED)
-    sources = [(jax.tree.map(lambda x: x[:, :, :end], own), placement.positions[:, :end], visible)]
-    if past is not None:
-        slots = jnp.arange(past.keys.shape[2])[None]
-        sources.append((past, slots, (slots < placement.positions[:, :1])[:, None]))
-
+    sources = _sources(architecture.causal, slice(start, start + chunk), own, placement, past)
     flat_queries = queries.reshape(rows, kv_heads, -1, width)
     # Packed rows have one shape, but a prompt's row is padded to the longest of its batch.
     padded, product = placement.segments is None, partial(_einsum, "bhqd,bhkd->bhqk")
@@ -126,12 +167,7 @@ def _attend_from(
     return jnp.reshape(mixed / total, queries.shape)
 
 
-def _einsum(subscripts: str, x: Array, stored: Array) -> Array:
+def _einsum(spec: str, x: Array, stored: Array) -> Array:
     precision = "highest" if stored.dtype == jnp.float32 else None
-    return jnp.einsum(
-        subscripts,
-        x.astype(stored.dtype),
-        stored,
-        precision=precision,
-        preferred_element_type=jnp.float32,
-    )
+    x = x.astype(stored.dtype)
+    return jnp.einsum(spec, x, stored, precision=precision, preferred_element_type=jnp.float32)

@@ -81,10 +81,10 @@ class Block(nnx.Module):
         drop: Dropout = no_dropout,
     ) -> tuple[States, KeysValues]:
         """The next states, and these tokens' keys and values. See `attend` for the arguments."""
-        wiring = self.architecture.wiring
+        a, wiring = self.architecture, self.architecture.wiring
         mlp_norm = self.mlp_norm or self.attention_norm
         projected = self.qkv(x if wiring == "post_norm" else self.attention_norm(x))
-        mixed, own = attend(self.architecture, projected, placement, past, stand_in, drop)
+        mixed, own = attend(a, projected, placement, past, stand_in, drop, self.qkv.dtype)
         attended = x + self.out(mixed)
         if wiring == "post_norm":
             attended = self.attention_norm(attended)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, Num
 
+type Weight = Float[Array, "outputs inputs"]
+
 FEW_ROWS = 64
 
 
@@ -55,9 +57,10 @@ _bfloat16_dot.defvjp(lambda *operands: (_bfloat16_dot(*operands), operands), _bf
 
 
 class Linear(nnx.Module):
-    """Takes and returns float32, however a subclass stores its weight."""
+    """Takes and returns float32. `dtype` is the float type that is as fine as its weight."""
 
-    def __init__(self, bias: Float[Array, " outputs"] | None) -> None:
+    def __init__(self, bias: Float[Array, " outputs"] | None, dtype: Any = jnp.bfloat16) -> None:
+        self.dtype = jnp.dtype(dtype)
         self.bias = None if bias is None else nnx.Param(bias.astype(jnp.float32))
 
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
@@ -73,10 +76,8 @@ class Linear(nnx.Module):
 
 
 class FloatLinear(Linear):
-    def __init__(
-        self, weight: Float[Array, "outputs inputs"], bias: Array | None, dtype: Any = jnp.float32
-    ) -> None:
-        super().__init__(bias)
+    def __init__(self, weight: Weight, bias: Array | None, dtype: Any = jnp.float32) -> None:
+        super().__init__(bias, dtype)
         self.weight = nnx.Param(weight.astype(dtype))
 
     def multiply(self, x: Array) -> Array:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from skipnet.transformer.layers.linear import Linear, product
+from skipnet.transformer.layers.linear import Linear, Weight, product
 
 NF4_BLOCK = 64
 
@@ -19,7 +19,7 @@ class LoraLinear(Linear):
     """`base` plus `up @ down`. `up` starts at zero, so a fresh one changes nothing."""
 
     def __init__(self, base: Linear, rank: int, key: PRNGKeyArray) -> None:
-        super().__init__(None)
+        super().__init__(None, base.dtype)
         outputs, inputs = jax.eval_shape(lambda: base.rows(slice(None))).shape
         self.base = base
         self.down = nnx.LoRAParam(jax.random.normal(key, (rank, inputs)) / math.sqrt(inputs))
@@ -33,7 +33,7 @@ class FrozenLinear(Linear):
     """Passes gradients back through a transposed copy of its weight, in the same precision."""
 
     def __init__(self, forward: Linear, transposed: Linear) -> None:
-        super().__init__(None)
+        super().__init__(None, forward.dtype)
         self.forward, self.transposed = forward, transposed
 
     def multiply(self, x: Array) -> Array:
@@ -54,9 +54,7 @@ _through.defvjp(
 )
 
 
-def merged(
-    base: Linear, down: Float[Array, "rank inputs"], up: Float[Array, "outputs rank"]
-) -> Float[Array, "outputs inputs"]:
+def merged(base: Linear, down: Weight, up: Weight) -> Weight:
     """The one weight that acts as a trained `LoraLinear` does."""
     return base.rows(slice(None)) + jnp.dot(up, down, precision="highest")
 
@@ -75,13 +73,10 @@ NF4_LEVELS = _normal_float_levels()
 class Nf4Linear(Linear):
     """A frozen weight at 4.25 bits: two levels to a byte, and a scale for each block."""
 
-    def __init__(
-        self, weight: Float[Array, "outputs inputs"], bias: Array | None, dtype: Any = jnp.float32
-    ) -> None:
-        super().__init__(bias)
+    def __init__(self, weight: Weight, bias: Array | None, dtype: Any = jnp.float32) -> None:
+        super().__init__(bias, dtype)
         codes, scales = _to_nf4(weight)
         self.codes, self.scales = nnx.Variable(codes), nnx.Variable(scales)
-        self.dtype = jnp.dtype(dtype)
 
     def multiply(self, x: Array) -> Array:
         return product(x.astype(self.dtype), self.rows(slice(None)).astype(self.dtype))
