@@ -16,7 +16,7 @@ from benchmarks.lm.contestants import Contestant
 from benchmarks.lm.inputs import TEXTS
 from skipnet.hub import Tensors, model_folder
 from skipnet.lm.api import TrainedRun
-from skipnet.lm.runs.evaluation import read_exam
+from skipnet.lm.runs.evaluation import read_eval_set
 from skipnet.lm.tasks.metrics import counts_of, score_of
 from skipnet.transformer.loading.checkpoint import family_of
 from skipnet.transformer.loading.families import Stored
@@ -46,7 +46,7 @@ def save_dense(run, folder):
 def main(path):
     run = TrainedRun.open(path)
     model = run.model("dense")
-    eval_set = read_exam(model, TEXTS / "multi30k", None, run, SENTENCES)
+    eval_set = read_eval_set(model, TEXTS / "multi30k", None, run, SENTENCES)
     order = np.argsort([prompt.length for prompt in eval_set.prompts], kind="stable")
     prompts, references = (
         [eval_set.prompts[i] for i in order],

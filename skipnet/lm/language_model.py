@@ -15,8 +15,8 @@ from runkit.settings import parse
 from skipnet.hub import read_json
 from skipnet.lm.decoding import calibration
 from skipnet.lm.decoding.engine import Engine
-from skipnet.lm.decoding.generation import Writing
-from skipnet.lm.decoding.prompts import Prompt, Text, batch_of, batches, check_fits, encode_prompt
+from skipnet.lm.decoding.generation import TextStream
+from skipnet.lm.decoding.prompts import Prompt, PromptBatch, Text, batch_of, batches, encode_prompt
 from skipnet.lm.decoding.results import Classification, Generation
 from skipnet.lm.decoding.sampling import streams_of
 from skipnet.lm.model.decoder import Decoder, Layer
@@ -35,7 +35,7 @@ TOKENS_PER_WAIT = 256
 
 @dataclass(frozen=True)
 class LanguageModel:
-    """Keyword `settings` are the fields of `DecodeSettings`."""
+    """A decoder with its tokenizer and a skip policy. Get one from `load` or from a run."""
 
     engine: Engine
     tokenizer: Tokenizer
@@ -52,12 +52,24 @@ class LanguageModel:
         *,
         make_linear: checkpoint.MakeLinear | None = None,
     ) -> "LanguageModel":
-        """A hub name or a folder, sharded over `devices` (all of them by default)."""
+        """Load a pretrained model, which skips no layer.
+
+        Args:
+            name: A Hugging Face name or a local folder.
+            precision: In which the weights are kept and multiplied.
+            devices: By default all of this host's.
+            make_linear: Builds each linear layer, in place of `precision`'s own.
+
+        Raises:
+            UserError: If the model cannot be found, is damaged, or is not supported.
+        """
         folder = checkpoint.checked_folder(name)
         parameters = checkpoint.family_of(folder).architecture.parameters
         mesh = model_mesh(parameters * BYTES_PER_WEIGHT.get(precision, 0), devices)
-        ends, blocks = checkpoint.load(folder, make_linear or partial(linear_in, precision), mesh)
-        decoder = Decoder(ends, [Layer(block) for block in blocks])
+        embeddings, blocks = checkpoint.load(
+            folder, make_linear or partial(linear_in, precision), mesh
+        )
+        decoder = Decoder(embeddings, [Layer(block) for block in blocks])
         return cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
 
     def using(self, policy: Policy) -> "LanguageModel":
@@ -65,7 +77,11 @@ class LanguageModel:
         return replace(self, policy=policy)
 
     def verified_by(self, full: "LanguageModel") -> "LanguageModel":
-        """Lossless mode: this model drafts, and the text is `full`'s with no layer skipped."""
+        """Speculative decoding: this model drafts, and the text is `full`'s with no layer skipped.
+
+        Raises:
+            UserError: If `full` has another architecture, or is not in float32.
+        """
         if full.engine.architecture != self.engine.architecture:
             raise UserError("the verifier has another architecture; load both from one model")
         if full.engine.precision != "float32":
@@ -90,39 +106,39 @@ class LanguageModel:
         return encode_prompt(self.tokenizer, text, window, raw=raw, instruction=instruction)
 
     def generate(self, prompt: Text | Prompt, *, raw: bool = False, **settings: Any) -> Generation:
+        """Continue one prompt. The arguments and errors are those of `generate_many`."""
         return self.generate_many([prompt], raw=raw, **settings)[0]
 
     def generate_many(
         self, prompts: Sequence[Text | Prompt], *, raw: bool = False, **settings: Any
     ) -> list[Generation]:
-        """In the order given, though prompts of similar length are batched together."""
+        """Continue each prompt, greedily by default. Those of similar length share a batch.
+
+        Args:
+            prompts: Each is a string, a list of chat messages, or an encoded `Prompt`.
+            raw: Omit the chat template.
+            **settings: The fields of `DecodeSettings`, such as `max_new_tokens`.
+
+        Returns:
+            A result for each prompt, in the order given.
+
+        Raises:
+            UserError: If a setting is wrong, or a prompt is empty or too long.
+        """
         encoded, chosen = self._checked(prompts, raw, settings)
         streams = streams_of(encoded)
         results: dict[int, Generation] = {}
         with progress_bar(desc="generating", total=len(encoded)) as bar:
             for indices, batch in batches(encoded, chosen.batch_size):
-                updates = self.engine.generate(
-                    batch,
-                    self.policy,
-                    chosen,
-                    self.end_tokens,
-                    [streams[index] for index in indices],
-                    TOKENS_PER_WAIT,
-                    self.verifier,
-                )
-                writing = Writing(self.tokenizer, self.end_tokens, batch, updates)
-                results.update(zip(indices, writing.finish(), strict=False))
+                stream = self._start(batch, chosen, [streams[i] for i in indices], TOKENS_PER_WAIT)
+                results.update(zip(indices, stream.finish(), strict=False))
                 bar.update(len(indices))
         return [results[index] for index in range(len(encoded))]
 
-    def stream(self, prompt: Text | Prompt, *, raw: bool = False, **settings: Any) -> Writing:
-        """Iterate for the text as it is written."""
+    def stream(self, prompt: Text | Prompt, *, raw: bool = False, **settings: Any) -> TextStream:
+        """Like `generate`, but iterating over the result gives the text as it is decoded."""
         encoded, chosen = self._checked([prompt], raw, settings)
-        batch = batch_of(encoded)
-        updates = self.engine.generate(
-            batch, self.policy, chosen, self.end_tokens, streams_of(encoded), 1, self.verifier
-        )
-        return Writing(self.tokenizer, self.end_tokens, batch, updates)
+        return self._start(batch_of(encoded), chosen, streams_of(encoded), 1)
 
     def classify(
         self,
@@ -132,7 +148,19 @@ class LanguageModel:
         raw: bool = False,
         batch_size: int = DecodeSettings.batch_size,
     ) -> list[Classification]:
-        """The likeliest of `labels` to come next. No answer depends on the other prompts."""
+        """Pick the label that is likeliest to follow each prompt, whatever the other prompts.
+
+        Args:
+            prompts, raw: As for `generate_many`.
+            labels: Each is scored by its first token.
+            batch_size: How many prompts are read together.
+
+        Returns:
+            A result for each prompt, with every label's probability.
+
+        Raises:
+            UserError: Unless there are two or more labels that start with different tokens.
+        """
         encoded, _ = self._checked(prompts, raw, {"max_new_tokens": 1, "batch_size": batch_size})
         first_tokens = self.label_tokens(labels)
         engine, policy = self._deciding
@@ -144,12 +172,8 @@ class LanguageModel:
         for indices, outputs in progress_bar(queued, desc="classifying"):
             for index, logits, skipped in zip(indices, *jax.device_get(outputs), strict=False):
                 odds = np.exp(logits - logits.max())
-                results[index] = Classification(
-                    labels[odds.argmax()],
-                    skipped[None],
-                    len(encoded[index].rest),
-                    odds / odds.sum(),
-                )
+                label, read = labels[odds.argmax()], len(encoded[index].rest)
+                results[index] = Classification(label, skipped[None], read, odds / odds.sum())
         return [results[index] for index in range(len(encoded))]
 
     def label_tokens(self, labels: Sequence[str]) -> list[int]:
@@ -161,7 +185,7 @@ class LanguageModel:
         return tokens
 
     def perplexity(self, text: str, context: int = 1024) -> float:
-        """Over windows of `context` tokens, or of the model's own window if that is shorter.
+        """The perplexity of `text`, in windows of at most `context` tokens.
 
         Each token skips the layers that it would skip if the model had written the window.
         """
@@ -170,14 +194,22 @@ class LanguageModel:
         return calibration.perplexity(engine, tokens, context, policy)
 
     def least_useful_layers(self, text: str, share: float) -> FixedLayers:
-        """A policy that needs no training, chosen on the first 512 tokens of `text`."""
+        """A policy that skips the `share` of layers which `text`'s first 512 tokens miss least."""
         architecture = self.engine.architecture
         used = min(calibration.CALIBRATION_TOKENS, architecture.window)
         tokens = self._tokens_of(text[: 64 * used])[:used]
         count = layers_in(share, architecture.layers)
-        harm = calibration.harm_on_text(self.engine, tokens)
+        harm = calibration.divergence_on_text(self.engine, tokens)
         layers = calibration.least_useful_layers(harm, architecture.layers, count)
         return FixedLayers(tuple(sorted(layers)))
+
+    def _start(
+        self, batch: PromptBatch, settings: DecodeSettings, streams: list[int], per_yield: int
+    ) -> TextStream:
+        updates = self.engine.generate(
+            batch, self.policy, settings, self.end_tokens, streams, per_yield, self.verifier
+        )
+        return TextStream(self.tokenizer, self.end_tokens, batch, updates)
 
     @property
     def _deciding(self) -> tuple[Engine, Policy]:
@@ -207,15 +239,15 @@ class LanguageModel:
         for index, prompt in enumerate(prompts):
             try:
                 encoded.append(self.encode(prompt, raw=raw))
-                check_fits(encoded[-1], chosen.max_new_tokens, self.engine.architecture.window)
+                encoded[-1].check_fits(chosen.max_new_tokens, self.engine.architecture.window)
             except UserError as error:
-                raise UserError(
-                    f"prompt {index + 1}: {error}" if len(prompts) > 1 else error
-                ) from None
+                where = f"prompt {index + 1}: " if len(prompts) > 1 else ""
+                raise UserError(f"{where}{error}") from None
         return encoded, chosen
 
 
 def end_tokens_of(folder: Path) -> tuple[int, ...]:
+    """The ids that end a text, as the model's own files give them."""
     for path in (folder / "generation_config.json", folder / "config.json"):
         found = ConfigFile(read_json(path), path).get("eos_token_id", int | list[int], None)
         if found is not None:

@@ -19,6 +19,8 @@ SKIP, RUN = -1.0, 1.0
 
 
 class Policy(Protocol):
+    """Any object that gives a table of thresholds. -1 always skips a layer, and 1 never does."""
+
     def thresholds(self, passes: int, layers: int) -> Float[np.ndarray, "#passes #layers"]: ...
 
 
@@ -46,6 +48,8 @@ def layers_in(share: float, layers: int) -> int:
 
 @dataclass(frozen=True)
 class NoSkipping:
+    """Run every layer."""
+
     def thresholds(self, passes: int, layers: int) -> np.ndarray:
         return np.array(RUN)
 

@@ -20,11 +20,14 @@ type Tuned = dict[str, Any]
 
 
 def arrays_named(pattern: str, modules: Any) -> Tuned:
+    """The arrays of `modules` whose names match `pattern`, in float32."""
     named = ((_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(modules))
     return {name: x.astype(jnp.float32) for name, x in named if re.fullmatch(pattern, name)}
 
 
 def holding[T](modules: T, tuned: Tuned) -> T:
+    """`modules`, with the arrays that `tuned` names replaced."""
+
     def chosen(path: tuple, leaf: Array) -> Array:
         return jnp.asarray(tuned.get(_name(path), leaf), leaf.dtype)
 

@@ -34,15 +34,8 @@ def main(flags: Flags) -> Result:
     from skipnet.lm.runs.evaluation import evaluate
 
     model, run = flags.source.load()
-    return evaluate(
-        model,
-        flags.data,
-        flags.task,
-        run,
-        batch_size=flags.batch_size,
-        examples=flags.examples,
-        voting=flags.voting,
-    )
+    options = {name: getattr(flags, name) for name in ("batch_size", "examples", "voting")}
+    return dict(evaluate(model, flags.data, flags.task, run, **options))
 
 
 def describe(result: Result) -> str:

@@ -11,7 +11,7 @@ from runkit.cli.command import Options, Result
 from runkit.cli.console import say
 from runkit.errors import UserError
 from runkit.settings import as_plain, checked
-from runkit.storage.files import read_text
+from runkit.storage.files import local_path, read_text
 from skipnet.lm.commands.model_flags import ModelFlags
 from skipnet.lm.decoding.results import Generation, skip_ratio
 from skipnet.lm.settings import DecodeSettings
@@ -40,7 +40,7 @@ class Flags(Options):
 
 
 def main(flags: Flags) -> Result:
-    texts: list[Any] = [*flags.prompt, *map(read_text, flags.prompt_file)]
+    texts: list[Any] = [*flags.prompt, *map(read_text, map(local_path, flags.prompt_file))]
     if not texts:
         raise UserError("no prompt; give --prompt TEXT or --prompt-file FILE")
     if flags.picture:

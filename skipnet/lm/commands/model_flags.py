@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from runkit.errors import UserError
-from runkit.storage.files import read_text
+from runkit.storage.files import local_path, read_text
 from skipnet.lm.training.settings import StageName
 from skipnet.settings import Precision
 from skipnet.transformer import policies
@@ -56,6 +56,7 @@ class ModelFlags:
     """Only draft with this model, and verify: the text is the float32 dense model's."""
 
     def load(self) -> tuple["LanguageModel", "TrainedRun | None"]:
+        """The model under its skip policy, and the run that it came from."""
         self._check()
         from skipnet.lm.language_model import LanguageModel
 
@@ -65,23 +66,17 @@ class ModelFlags:
 
             run = TrainedRun.open(self.run, self.model)
             learned: StageName | None = None if self.threshold is None else "joint"
-            model = run.model(
-                "dense" if self.dense else self.stage or learned, self.precision, self.whole_head
-            )
+            stage = "dense" if self.dense else self.stage or learned
+            model = run.model(stage, self.precision, self.whole_head)
         else:
             model = LanguageModel.load(str(self.model), self.precision or "float32")
-        if self.lossless:
-            if run:
-                full = run.model("dense", "float32")
-            else:
-                full = (
-                    model
-                    if model.engine.precision == "float32"
-                    else LanguageModel.load(str(self.model))
-                )
-            model = model.verified_by(full)
+        if self.lossless and run:
+            model = model.verified_by(run.model("dense", "float32"))
+        elif self.lossless:
+            exact = model.engine.precision == "float32"
+            model = model.verified_by(model if exact else LanguageModel.load(str(self.model)))
         if self.vocabulary:
-            model = model.restricted_to(read_text(self.vocabulary).splitlines(keepends=True))
+            model = model.restricted_to(read_text(local_path(self.vocabulary)).splitlines(True))
         return model.using(self._policy(model)), run
 
     def _check(self) -> None:
@@ -105,5 +100,5 @@ class ModelFlags:
         if self.skip is None:
             return policies.NoSkipping() if self.policy else model.policy
         if self.calibration:
-            return model.least_useful_layers(read_text(self.calibration), self.skip)
+            return model.least_useful_layers(read_text(local_path(self.calibration)), self.skip)
         return (policies.StaticCut if self.policy == "static" else policies.SkipDecode)(self.skip)

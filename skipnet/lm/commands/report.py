@@ -33,15 +33,8 @@ def main(flags: Flags) -> Result:
     from skipnet.lm.runs.trained import TrainedRun
 
     run = TrainedRun.open(flags.run, flags.model)
-    return write_report(
-        run,
-        flags.data,
-        flags.task,
-        batch_sizes=flags.batch_sizes,
-        examples=flags.examples,
-        voting=flags.voting,
-        out=flags.out,
-    )
+    options = {name: getattr(flags, name) for name in ("batch_sizes", "examples", "voting", "out")}
+    return dict(write_report(run, flags.data, flags.task, **options))
 
 
 def describe(result: Result) -> str:

@@ -6,7 +6,9 @@ from pathlib import Path
 from runkit.cli.command import HostOptions, RecipeOptions, Result
 from runkit.cli.console import table
 from runkit.errors import UserError
-from skipnet.lm.training.settings import Recipe, arguments_of
+from skipnet.lm.training.settings import Recipe
+
+_SHOWN = "skip_ratio", "speed_up"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,9 +33,8 @@ def main(flags: Flags) -> Result:
         raise UserError("give --out, the folder for the run")
     from skipnet.lm.runs.pipeline import train
 
-    return train(
-        data=flags.data, out=flags.out, instructions=flags.instructions, **arguments_of(flags)
-    )
+    options = flags.arguments() | {"instructions": flags.instructions}
+    return dict(train(data=flags.data, out=flags.out, **options))
 
 
 def describe(result: Result) -> str:
@@ -43,8 +44,8 @@ def describe(result: Result) -> str:
     if "chosen" not in result:
         return finished
     rows = {
-        name_of(c): c["scores"] | {"skip_ratio": c["skip_ratio"], "speed_up": c["speed_up"]}
+        name_of(c["stage"], c["threshold"]): c["scores"] | {key: c[key] for key in _SHOWN}
         for c in result["candidates"]
     }
-    chosen = name_of(result["chosen"])
+    chosen = name_of(result["chosen"]["stage"], result["chosen"]["threshold"])
     return f"{finished}\non held-out training data:\n{table(rows)}\nchosen: {chosen}"

@@ -50,7 +50,7 @@ def least_useful_layers(harm: Callable[[list[int]], float], layers: int, count: 
     return dropped
 
 
-def harm_on_text(engine: Engine, tokens: Sequence[int]) -> Callable[[list[int]], float]:
+def divergence_on_text(engine: Engine, tokens: Sequence[int]) -> Callable[[list[int]], float]:
     """How far dropping some layers moves the predictions from the whole model's."""
 
     def predictions(layers: Sequence[int]) -> Array:

@@ -40,16 +40,19 @@ class GeneratedTokens(NamedTuple):
     outvoted: Bool[Array, " rows"]
 
     @classmethod
-    def nothing(cls, rows: int, rules: SamplingParams) -> "GeneratedTokens":
-        slots, layers = rules.thresholds.shape
+    def empty(cls, rows: int, params: SamplingParams) -> "GeneratedTokens":
+        slots, layers = params.thresholds.shape
         tokens, skipped = jnp.zeros((rows, slots), int), jnp.zeros((rows, slots, layers), bool)
         return cls(tokens, skipped, jnp.zeros(rows, int), jnp.zeros(rows, bool))
 
 
 class DecodeState(NamedTuple):
-    written: GeneratedTokens
+    generated: GeneratedTokens
     live: Bool[Array, " rows"]
     passes: Int[Array, ""]
+
+    def unfinished(self, until: int) -> Array:
+        return self.live.any() & (self.passes < until)
 
 
 @DecodingJit
@@ -58,60 +61,55 @@ def first_token(
     states: Float[Array, "rows width"],
     skipped: Bool[Array, "rows layers"],
     live: Bool[Array, " rows"],
-    rules: SamplingParams,
+    params: SamplingParams,
 ) -> DecodeState:
-    start = DecodeState(GeneratedTokens.nothing(len(states), rules), live, jnp.int32(0))
-    return _write(flat.tree, start, states, skipped, jnp.zeros_like(live), rules)
+    """Choose each row's first token from the states that prefill reached."""
+    start = DecodeState(GeneratedTokens.empty(len(states), params), live, jnp.int32(0))
+    return _append_token(flat.tree, start, states, skipped, jnp.zeros_like(live), params)
 
 
 @partial(DecodingJit, donate_argnums=1)
 def decode(
-    flat: Flat[Decoder], cache: KVCache, progress: DecodeState, rules: SamplingParams, until: int
+    flat: Flat[Decoder], cache: KVCache, state: DecodeState, params: SamplingParams, until: int
 ) -> tuple[KVCache, DecodeState]:
     """Go on until every row has ended or has `until` tokens. Streaming calls this again."""
     decoder = flat.tree
 
-    def unfinished(carry: tuple[KVCache, DecodeState]) -> Array:
-        return carry[1].live.any() & (carry[1].passes < until)
-
     def next_token(carry: tuple[KVCache, DecodeState]) -> tuple[KVCache, DecodeState]:
-        cache, progress = carry
-        newest = progress.written.tokens[:, progress.passes - 1, None]
-        thresholds = rules.thresholds[progress.passes]
-        out = step(decoder, newest, cache, thresholds, progress.live, rules.voting)
-        return out.cache, _write(
-            decoder, progress, out.states[:, 0], out.skipped, out.outvoted, rules
-        )
+        cache, state = carry
+        newest = state.generated.tokens[:, state.passes - 1, None]
+        thresholds = params.thresholds[state.passes]
+        out = step(decoder, newest, cache, thresholds, state.live, params.voting)
+        state = _append_token(decoder, state, out.states[:, 0], out.skipped, out.outvoted, params)
+        return out.cache, state
 
-    return jax.lax.while_loop(unfinished, next_token, (cache, progress))
+    return jax.lax.while_loop(lambda c: c[1].unfinished(until), next_token, (cache, state))
 
 
-def _write(
+def _append_token(
     decoder: Decoder,
-    progress: DecodeState,
+    state: DecodeState,
     states: Array,
     skipped: Array,
     outvoted: Array,
-    rules: SamplingParams,
+    params: SamplingParams,
 ) -> DecodeState:
-    written, live, index = progress
-
+    generated, live, index = state
     logits = decoder.logits(states)
 
     def sampled() -> Array:
-        key = jax.random.fold_in(jax.random.key(rules.seed), index)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rules.streams)
+        key = jax.random.fold_in(jax.random.key(params.seed), index)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, params.streams)
         draw = jax.vmap(sample, (0, 0, None, None))
-        return draw(keys, logits, rules.temperature, rules.top_p)
+        return draw(keys, logits, params.temperature, params.top_p)
 
-    tokens = decoder.token_of(
-        jax.lax.cond(rules.temperature > 0, sampled, lambda: logits.argmax(-1))
+    choices = jax.lax.cond(params.temperature > 0, sampled, lambda: logits.argmax(-1))
+    tokens = decoder.token_of(choices)
+    generated = GeneratedTokens(
+        generated.tokens.at[:, index].set(tokens),
+        generated.skipped.at[:, index].set(skipped),
+        generated.counts + live,
+        generated.outvoted | outvoted,
     )
-    written = GeneratedTokens(
-        written.tokens.at[:, index].set(tokens),
-        written.skipped.at[:, index].set(skipped),
-        written.counts + live,
-        written.outvoted | outvoted,
-    )
-    live &= ~jnp.isin(tokens, rules.end_tokens) & (index + 1 < rules.max_new_tokens)
-    return DecodeState(written, live, index + 1)
+    live &= ~jnp.isin(tokens, params.end_tokens) & (index + 1 < params.max_new_tokens)
+    return DecodeState(generated, live, index + 1)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from runkit.errors import UserError
 from skipnet.lm.decoding.beams import beam_search
@@ -33,19 +33,21 @@ _NO_TOKEN = -1
 
 
 class Engine:
+    """Works on tokens. It keeps the keys and values of the latest shared prefixes."""
+
     def __init__(self, decoder: Decoder, mesh: Mesh, precision: Precision = "float32") -> None:
         self.decoder, self.mesh, self.precision = decoder, mesh, precision
         self.architecture = decoder.architecture
-        self._whole, self._ends = Flat.of(decoder), Flat.of(decoder.ends)
+        self._whole, self._embeddings = Flat.of(decoder), Flat.of(decoder.embeddings)
         self._groups = grouped(decoder.layers)
-        self._prefill = functools.partial(prefill, mesh, self._ends, self._groups)
+        self._prefill = functools.partial(prefill, mesh, self._embeddings, self._groups)
         read_prefix = functools.partial(_read_prefix, self._prefill, len(decoder.layers))
         self._prefix = functools.lru_cache(PREFIXES_KEPT)(read_prefix)
 
     def restricted_to(self, tokens: Sequence[int]) -> "Engine":
         """An engine whose head holds only these tokens."""
         chosen = jnp.array(sorted(set(tokens)))
-        head = linear_in(self.precision, "head", self.decoder.ends.output.rows(chosen), None)
+        head = linear_in(self.precision, "head", self.decoder.embeddings.output.rows(chosen), None)
         decoder = self.decoder._replace(shortlist=Shortlist(chosen, head))
         return Engine(decoder, self.mesh, self.precision)
 
@@ -66,10 +68,10 @@ class Engine:
         """The next token's logits for `labels` alone, so the output head is never run whole."""
         read = self.read(batch, policy)
         states, skipped = _last(read.states, batch.lengths, read.skipped)
-        return _label_logits(self._ends, states, np.array(labels)), skipped
+        return _label_logits(self._embeddings, states, np.array(labels)), skipped
 
     def log_probabilities(self, states: Float[Array, "tokens width"]) -> Array:
-        return _log_probabilities(self._ends, states)
+        return _log_probabilities(self._embeddings, states)
 
     def generate(
         self,
@@ -83,14 +85,13 @@ class Engine:
     ) -> Iterator[GeneratedTokens]:
         """Yields all that is written: after each of the first two tokens, and then as asked."""
         (rows, width), new = batch.tokens.shape, settings.max_new_tokens
-        slots = bucket(
-            bucket(len(batch.prefix) + 1, 8) + width + new + DRAFTED_TOKENS, SMALLEST_CACHE
-        )
+        prefix = bucket(len(batch.prefix) + 1, 8)
+        slots = bucket(prefix + width + new + DRAFTED_TOKENS, SMALLEST_CACHE)
         thresholds = self._thresholds(policy, new)
-        ends = [_NO_TOKEN if settings.ignore_end else token for token in end_tokens]
-        rules = SamplingParams(
+        stops = [_NO_TOKEN if settings.ignore_end else token for token in end_tokens]
+        params = SamplingParams(
             np.pad(thresholds, [(0, slots - new), (0, 0)]),
-            np.array(ends, np.int32),
+            np.array(stops, np.int32),
             new,
             settings.temperature,
             settings.top_p,
@@ -101,24 +102,24 @@ class Engine:
         )
         reader = verifier or self
         read = verifier.read(batch, NoSkipping()) if verifier else self._read(batch, thresholds[:1])
-        start = *_last(read.states, batch.lengths, read.skipped), batch.lengths > 0, rules
+        start = *_last(read.states, batch.lengths, read.skipped), batch.lengths > 0, params
         if settings.beams > 1:
             cache = self._cache(batch, read, slots)
             yield beam_search(self._whole, cache, *start, beams=settings.beams)
             return
 
-        progress = first_token(reader._whole, *start)
-        yield progress.written
+        state = first_token(reader._whole, *start)
+        yield state.generated
         if new == 1:
             return
         cache, until = reader._cache(batch, read, slots), 2
         loop = functools.partial(decode, self._whole)
         if verifier:
             loop = functools.partial(draft_and_verify, self._whole, verifier._whole)
-        while np.asarray(progress.live).any():
-            cache, progress = loop(cache, progress, rules, until)
+        while np.asarray(state.live).any():
+            cache, state = loop(cache, state, params, until)
             until += tokens_per_yield
-            yield progress.written
+            yield state.generated
 
     def _thresholds(self, policy: Policy, passes: int) -> np.ndarray:
         table = threshold_table(policy, passes, self.architecture.layers)
@@ -149,11 +150,9 @@ def _last(states: Array, lengths: Array, skipped: list[Array]) -> tuple[Array, A
 
 
 @jax.jit
-def _label_logits(
-    flat: Flat[EmbeddingsAndHead], states: Array, labels: Int[Array, " labels"]
-) -> Array:
-    ends = flat.tree
-    return jnp.dot(ends.features(states), ends.output.rows(labels).T, precision="highest")
+def _label_logits(flat: Flat[EmbeddingsAndHead], states: Array, labels: Array) -> Array:
+    tree = flat.tree
+    return jnp.dot(tree.features(states), tree.output.rows(labels).T, precision="highest")
 
 
 @jax.jit

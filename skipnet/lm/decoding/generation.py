@@ -1,18 +1,18 @@
-"""A batch while it is being written."""
+"""A batch while it is being generated."""
 
-import time
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
+from runkit.stopwatch import Stopwatch
 from skipnet.lm.decoding.decode import GeneratedTokens
 from skipnet.lm.decoding.prompts import PromptBatch
 from skipnet.lm.decoding.results import Generation
 from skipnet.transformer.loading.tokenizer import Tokenizer
 
 
-class Writing:
+class TextStream:
     """Iterating gives the first row's text in pieces. `finish` gives every row's result."""
 
     def __init__(
@@ -33,36 +33,38 @@ class Writing:
         return self._pieces
 
     def finish(self) -> list[Generation]:
+        """Decode to the end, and return a result for each prompt."""
         while self._advance():
             pass
-        # The first two updates hold the prompt's pass and any compiling.
+        # The first two updates hold the prompt's pass and the programs' slow first runs.
         start = 2 if len(self._seconds) > 2 else 0
-        pace = (self._totals[-1] - self._totals[start]) / sum(self._seconds[start:])
-        return [self._generation(row, pace) for row in np.flatnonzero(self._lengths).tolist()]
+        rate = (self._totals[-1] - self._totals[start]) / sum(self._seconds[start:])
+        return [self._generation(row, rate) for row in np.flatnonzero(self._lengths).tolist()]
 
     def _advance(self) -> bool:
-        began = time.perf_counter()
-        if (written := next(self._updates, None)) is not None:
-            self._written: GeneratedTokens = jax.device_get(written)
-            self._seconds.append(time.perf_counter() - began)
-            self._totals.append(int(self._written.counts.sum()))
-        return written is not None
+        with Stopwatch() as watch:
+            generated = jax.device_get(next(self._updates, None))
+        if generated is not None:
+            self._generated: GeneratedTokens = generated
+            self._seconds.append(watch.seconds)
+            self._totals.append(int(self._generated.counts.sum()))
+        return generated is not None
 
     def _first_row(self) -> Iterator[int]:
         shown = 0
-        while shown < self._written.counts[0] or self._advance():
-            fresh = self._written.tokens[0, shown : self._written.counts[0]].tolist()
+        while shown < self._generated.counts[0] or self._advance():
+            fresh = self._generated.tokens[0, shown : self._generated.counts[0]].tolist()
             shown += len(fresh)
             yield from fresh
 
-    def _generation(self, row: int, pace: float) -> Generation:
-        tokens = self._written.tokens[row, : self._written.counts[row]].tolist()
+    def _generation(self, row: int, rate: float) -> Generation:
+        tokens = self._generated.tokens[row, : self._generated.counts[row]].tolist()
         return Generation(
             text=self._tokenizer.decode(tokens),
-            skipped=np.array(self._written.skipped[row, : len(tokens)]),
+            skipped=np.array(self._generated.skipped[row, : len(tokens)]),
             prompt_tokens=int(self._lengths[row]),
             token_ids=tokens,
             finished=tokens[-1] in self._end_tokens,
-            outvoted=bool(self._written.outvoted[row]),
-            tokens_per_second=pace,
+            outvoted=bool(self._generated.outvoted[row]),
+            tokens_per_second=rate,
         )

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from runkit import backend
 from runkit.distributed.devices import DATA_AXIS
 from skipnet.lm.decoding.prompts import PromptBatch
-from skipnet.lm.model.decoder import Layer, nothing_below
+from skipnet.lm.model.decoder import Layer, zero_keys_values
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.layers.attention import KeysValues, Placement
 from skipnet.transformer.layers.block import States
@@ -33,7 +33,7 @@ class Prefilled(NamedTuple):
     skipped: list[Bool[Array, " rows"]]
 
 
-class _Flow(NamedTuple):
+class _Carry(NamedTuple):
     """What passes from layer to layer, on the device."""
 
     x: States
@@ -41,7 +41,7 @@ class _Flow(NamedTuple):
     depth: Int[Array, ""]
 
 
-class _Fixed(NamedTuple):
+class _Context(NamedTuple):
     placement: Placement
     lengths: Int[Array, " rows"]
     thresholds: Float[Array, "#rows layers"]
@@ -49,22 +49,22 @@ class _Fixed(NamedTuple):
 
 def prefill(
     mesh: Mesh,
-    ends: Flat[EmbeddingsAndHead],
+    embeddings: Flat[EmbeddingsAndHead],
     groups: Sequence[Flat[list[Layer]]],
     batch: PromptBatch,
     thresholds: Float[np.ndarray, "#rows layers"],
     prefix: Sequence[KeysValues] | None,
 ) -> Prefilled:
     """`prefix` holds each layer's keys and values for `batch.prefix`, in one row."""
-    flow, fixed = _embed(ends, batch.tokens, len(batch.prefix), batch.lengths, thresholds)
+    carry, context = _embed(embeddings, batch.tokens, len(batch.prefix), batch.lengths, thresholds)
     own, skipped = [], []
     for index, group in enumerate(groups):
         size = len(prefix) // len(groups) if prefix else 0
         pasts = prefix[index * size : (index + 1) * size] if prefix else None
-        flow, group_own, group_skipped = _through_group(mesh, group, flow, fixed, pasts)
+        carry, group_own, group_skipped = _apply_group(mesh, group, carry, context, pasts)
         own += group_own
         skipped += group_skipped
-    return Prefilled(flow.x, own, skipped)
+    return Prefilled(carry.x, own, skipped)
 
 
 def grouped(layers: list[Layer]) -> list[Flat[list[Layer]]]:
@@ -80,33 +80,33 @@ def last_states(states: States, lengths: Int[Array, " rows"]) -> Float[Array, "r
 @jax.jit
 def _embed(
     flat: Flat[EmbeddingsAndHead], tokens: Array, start: Array, lengths: Array, thresholds: Array
-) -> tuple[_Flow, _Fixed]:
-    ends = flat.tree
+) -> tuple[_Carry, _Context]:
+    embeddings = flat.tree
     positions = start + jnp.arange(tokens.shape[1])[None]
-    below = nothing_below(ends.architecture, *tokens.shape)
-    flow = _Flow(ends.embed(tokens, positions), below, jnp.int32(0))
-    return flow, _Fixed(Placement.at(ends.architecture, positions), lengths, thresholds)
+    below = zero_keys_values(embeddings.architecture, *tokens.shape)
+    carry = _Carry(embeddings.embed(tokens, positions), below, jnp.int32(0))
+    return carry, _Context(Placement.at(embeddings.architecture, positions), lengths, thresholds)
 
 
 @partial(jax.jit, static_argnums=0)
-def _through_group(
-    mesh: Mesh, group: Flat[list[Layer]], flow: _Flow, fixed: _Fixed, pasts: Sequence | None
-) -> tuple[_Flow, list[KeysValues], list[Array]]:
+def _apply_group(
+    mesh: Mesh, group: Flat[list[Layer]], carry: _Carry, context: _Context, pasts: Sequence | None
+) -> tuple[_Carry, list[KeysValues], list[Array]]:
     own, skipped = [], []
     for index, layer in enumerate(group.tree):
-        flow, skips = _through(mesh, layer, flow, fixed, pasts[index] if pasts else None)
-        own.append(flow.below)
+        carry, skips = _apply_layer(mesh, layer, carry, context, pasts[index] if pasts else None)
+        own.append(carry.below)
         skipped.append(skips)
-    return flow, own, skipped
+    return carry, own, skipped
 
 
 @partial(jax.jit, static_argnums=0)
-def _through(
-    mesh: Mesh, layer: Layer, flow: _Flow, fixed: _Fixed, past: KeysValues | None
-) -> tuple[_Flow, Bool[Array, " rows"]]:
-    skips = layer.skips(last_states(flow.x, fixed.lengths), fixed.thresholds[:, flow.depth])
-    runs = ~skips & (fixed.lengths > 0)
-    rows, tokens, _ = flow.x.shape
+def _apply_layer(
+    mesh: Mesh, layer: Layer, carry: _Carry, context: _Context, past: KeysValues | None
+) -> tuple[_Carry, Bool[Array, " rows"]]:
+    skips = layer.skips(last_states(carry.x, context.lengths), context.thresholds[:, carry.depth])
+    runs = ~skips & (context.lengths > 0)
+    rows, tokens, _ = carry.x.shape
     shards = min(rows, mesh.shape[DATA_AXIS])
     each, budget = -(-rows // shards), backend.current().prefill_tokens
     # Chunks of one size, so that little is filled when every row runs.
@@ -117,12 +117,12 @@ def _through(
     def run_chunk(index: Array, results: tuple[States, KeysValues]) -> tuple[States, KeysValues]:
         chosen = jax.lax.dynamic_slice_in_dim(running, index * chunk, chunk)
         # With one row the block would not depend on the index, and XLA would hoist it out.
-        x, _ = jax.lax.optimization_barrier((flow.x[chosen], index))
+        x, _ = jax.lax.optimization_barrier((carry.x[chosen], index))
         x = constrained(mesh, x, "batch tokens width") if shards > 1 else x
-        computed = layer.block(x, fixed.placement, past)
+        computed = layer.block(x, context.placement, past)
         return jax.tree.map(
             lambda old, new: old.at[chosen].set(new, mode="drop"), results, computed
         )
 
-    y, own = jax.lax.fori_loop(0, -(-runs.sum() // chunk), run_chunk, (flow.x, flow.below))
-    return _Flow(layer.adapted(flow.x, y), own, flow.depth + 1), skips
+    y, own = jax.lax.fori_loop(0, -(-runs.sum() // chunk), run_chunk, (carry.x, carry.below))
+    return _Carry(layer.adapted(carry.x, y), own, carry.depth + 1), skips

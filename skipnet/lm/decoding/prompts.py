@@ -27,6 +27,14 @@ class Prompt(NamedTuple):
     def length(self) -> int:
         return len(self.prefix) + len(self.rest)
 
+    def check_fits(self, new_tokens: int, window: int) -> None:
+        if (room := window - self.length) < new_tokens:
+            fix = f"shorten it, or give --max-new-tokens {room}" if room > 0 else "shorten it"
+            raise UserError(
+                f"the prompt has {self.length:,} tokens, and with {new_tokens:,} new ones is past "
+                f"the model's context window of {window:,}; {fix}"
+            )
+
 
 class PromptBatch(NamedTuple):
     prefix: tuple[int, ...]
@@ -66,16 +74,6 @@ def encode_prompt(
     # A token can span the boundary, and then belongs to the user's words.
     shared = len(list(itertools.takewhile(bool, map(operator.eq, whole[:-1], opening))))
     return Prompt(tuple(whole[:shared]), tuple(whole[shared:]))
-
-
-def check_fits(prompt: Prompt, new_tokens: int, window: int) -> None:
-    if prompt.length + new_tokens > window:
-        room = window - prompt.length
-        fix = f"shorten it, or give --max-new-tokens {room}" if room > 0 else "shorten it"
-        raise UserError(
-            f"the prompt has {prompt.length:,} tokens, and with {new_tokens:,} new ones is past "
-            f"the model's context window of {window:,}; {fix}"
-        )
 
 
 def bucket(size: int, smallest_step: int) -> int:

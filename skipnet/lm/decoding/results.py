@@ -22,6 +22,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Generation(Answer):
+    """A prompt's continuation, and the layers that each of its tokens skipped."""
+
     token_ids: list[int]
     """The new tokens, with the end-of-text token if one came."""
     finished: bool
@@ -34,6 +36,8 @@ class Generation(Answer):
 
 @dataclass(frozen=True)
 class Classification(Answer):
+    """`text` is the likeliest label."""
+
     probabilities: Float[np.ndarray, " labels"]
 
 

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from skipnet.lm.model.decoder import Decoder, Layer, nothing_below
+from skipnet.lm.model.decoder import Decoder, Layer, zero_keys_values
 from skipnet.transformer.layers import batch_invariance
 from skipnet.transformer.layers.attention import KeysValues, Placement
 from skipnet.transformer.layers.block import States
@@ -66,12 +66,14 @@ def step(
     """With `voting`, every row follows the majority of the `live` ones."""
     positions = cache.lengths[:, None] + jnp.arange(tokens.shape[1])
     placement = Placement.at(decoder.architecture, positions)
-    x = decoder.ends.embed(tokens, positions)
-    own = nothing_below(decoder.architecture, *tokens.shape)
+    x = decoder.embeddings.embed(tokens, positions)
+    own = zero_keys_values(decoder.architecture, *tokens.shape)
     stored, votes, skipped = [], [], []
     # Unrolled: a scan would copy each layer's weights out of a stack, skipped or not.
     for layer, past, threshold in zip(decoder.layers, cache.layers, thresholds, strict=True):
-        x, own, past, vote, skip = _through(layer, x, own, past, placement, threshold, live, voting)
+        x, own, past, vote, skip = _apply_layer(
+            layer, x, own, past, placement, threshold, live, voting
+        )
         stored.append(past)
         votes.append(vote)
         skipped.append(skip)
@@ -81,7 +83,7 @@ def step(
 
 
 @jax.jit
-def _through(
+def _apply_layer(
     layer: Layer,
     x: States,
     below: KeysValues,
@@ -99,9 +101,9 @@ def _through(
     y, own = layer(x, below, placement, skips[:, None], past)
 
     # Outside the cond, the write is in place; inside, XLA would copy the cache.
-    def written(stored: Array, new: Array, slot: Array) -> Array:
+    def updated(stored: Array, new: Array, slot: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(stored, new.astype(stored.dtype), slot, axis=1)
 
     slots = placement.positions[:, 0]
-    past = jax.tree.map(lambda stored, new: jax.vmap(written)(stored, new, slots), past, own)
+    past = jax.tree.map(lambda stored, new: jax.vmap(updated)(stored, new, slots), past, own)
     return y, own, past, votes, skips

@@ -1,8 +1,8 @@
 """A pretrained transformer with a controller beside each block.
 
 A layer computes `x + adapter(x) + run * (block(x) - x)`. A token that skips it shows later
-tokens its key and value from the layer below. Three passes apply that rule: `forced` for
-training and perplexity, `prefill` for prompts and `step` for generated tokens.
+tokens its key and value from the layer below. Three passes apply that rule: teacher forcing
+for training and perplexity, `prefill` for prompts and `step` for generated tokens.
 """
 
 from typing import NamedTuple
@@ -61,23 +61,24 @@ class Shortlist(NamedTuple):
 
 
 class Decoder(NamedTuple):
-    ends: EmbeddingsAndHead
+    embeddings: EmbeddingsAndHead
     layers: list[Layer]
     shortlist: Shortlist | None = None
 
     @property
     def architecture(self) -> Architecture:
-        return self.ends.architecture
+        return self.embeddings.architecture
 
     def logits(self, x: Float[Array, "rows width"]) -> Float[Array, "rows choices"]:
-        head = self.ends.output if self.shortlist is None else self.shortlist.head
-        return head(self.ends.features(x))
+        head = self.embeddings.output if self.shortlist is None else self.shortlist.head
+        return head(self.embeddings.features(x))
 
     def token_of(self, choices: Int[Array, "..."]) -> Int[Array, "..."]:
         """From indices into `logits` to token ids."""
         return choices if self.shortlist is None else self.shortlist.tokens[choices]
 
     def with_fresh_controllers(self, bottleneck: int, seed: int = 0) -> "Decoder":
+        """A decoder with untrained controllers, which change nothing."""
         keys = jax.random.split(jax.random.key(seed), len(self.layers))
         layers = [
             Layer(layer.block, Controller(self.architecture.width, bottleneck, key))
@@ -86,7 +87,7 @@ class Decoder(NamedTuple):
         return self._replace(layers=layers)
 
 
-def nothing_below(architecture: Architecture, rows: int, tokens: int) -> KeysValues:
+def zero_keys_values(architecture: Architecture, rows: int, tokens: int) -> KeysValues:
     """Stands for the layer below the first, which always runs and so never shows it."""
     zeros = jnp.zeros((rows, architecture.kv_heads, tokens, architecture.head_width))
     return KeysValues(zeros, zeros)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from skipnet.lm.model.decoder import Decoder, Layer, nothing_below
+from skipnet.lm.model.decoder import Decoder, Layer, zero_keys_values
 from skipnet.transformer.layers.attention import SHARED, KeysValues, Placement
 from skipnet.transformer.layers.block import States
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
@@ -51,8 +51,8 @@ def stacked(layers: Sequence[Layer]) -> Layer:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
 
 
-def forced_pass(
-    ends: EmbeddingsAndHead,
+def teacher_forced_pass(
+    embeddings: EmbeddingsAndHead,
     layers: Layer,
     rows: Rows,
     thresholds: Float[Array, "layers rows tokens"],
@@ -60,7 +60,7 @@ def forced_pass(
     rematerialise: bool = False,
 ) -> Trace:
     """`layers` is `stacked`. Every block runs, and a skipping token drops its result."""
-    placement = Placement.at(ends.architecture, rows.positions, rows.segments)
+    placement = Placement.at(embeddings.architecture, rows.positions, rows.segments)
 
     def followed(decisions: Array) -> Array:
         return jnp.take_along_axis(decisions, rows.deciders, axis=1)
@@ -89,8 +89,8 @@ def forced_pass(
             similar_run = jnp.where(_cosine(x, y) > exploration.similar[0], similar_run + 1, 0)
         return (y, own, similar_run), (skipped, probability, x)
 
-    x, shape = ends.embed(rows.tokens, rows.positions), rows.tokens.shape
-    start = x, nothing_below(ends.architecture, *shape), jnp.zeros(shape, int)
+    x, shape = embeddings.embed(rows.tokens, rows.positions), rows.tokens.shape
+    start = x, zero_keys_values(embeddings.architecture, *shape), jnp.zeros(shape, int)
     body = jax.checkpoint(through) if rematerialise else through
     (states, _, _), decisions = jax.lax.scan(body, start, (layers, thresholds))
     return Trace(states, *decisions)
@@ -105,21 +105,25 @@ def decoded_states(
 
     It goes a layer at a time, since `stacked` would hold a second copy of the weights.
     """
-    x, own, placement = _embed(decoder.ends, tokens)
+    x, own, placement = _embed(decoder.embeddings, tokens)
     for layer, of_layer in zip(decoder.layers, thresholds.T, strict=True):
-        x, own = _through(layer, x, own, placement, of_layer)
+        x, own = _apply_layer(layer, x, own, placement, of_layer)
     return x
 
 
 @jax.jit
-def _embed(ends: EmbeddingsAndHead, tokens: Array) -> tuple[States, KeysValues, Placement]:
+def _embed(embeddings: EmbeddingsAndHead, tokens: Array) -> tuple[States, KeysValues, Placement]:
     positions = jnp.arange(tokens.shape[1])[None]
-    below = nothing_below(ends.architecture, *tokens.shape)
-    return ends.embed(tokens, positions), below, Placement.at(ends.architecture, positions)
+    below = zero_keys_values(embeddings.architecture, *tokens.shape)
+    return (
+        embeddings.embed(tokens, positions),
+        below,
+        Placement.at(embeddings.architecture, positions),
+    )
 
 
 @jax.jit
-def _through(
+def _apply_layer(
     layer: Layer, x: States, below: KeysValues, placement: Placement, thresholds: Array
 ) -> tuple[States, KeysValues]:
     return layer(x, below, placement, layer.skips(x, thresholds))

@@ -1,10 +1,12 @@
 """A report's figures."""
 
+from typing import Literal
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from runkit.storage.rundir import Record
+from skipnet.lm.report.results import Report
 
 _STYLES = {
     "learned": "o-",
@@ -16,11 +18,12 @@ _STYLES = {
 _CURVES = {"reinforce": "with the sampling strategy", "reinforce_plain": "without"}
 
 
-def draw_figures(report: Record) -> Figure:
+def draw_figures(report: Report) -> Figure:
+    """Score against skipping and speed, the skip rate by layer, and the REINFORCE curves."""
     figure = Figure(figsize=(11, 7.5), layout="constrained")
     (by_ratio, by_speed), (by_layer, curve) = figure.subplots(2, 2)
-    _scores(by_ratio, report, "skip_ratio", "share of layers skipped")
-    _scores(by_speed, report, "speed_up", "measured speed-up over dense")
+    _plot(by_ratio, report, "skip_ratio", "share of layers skipped")
+    _plot(by_speed, report, "speed_up", "measured speed-up over dense")
 
     rates = report["skip_rate_by_layer"]
     by_layer.bar(range(len(rates)), rates)
@@ -36,12 +39,10 @@ def draw_figures(report: Record) -> Figure:
     return figure
 
 
-def _scores(axes: Axes, report: Record, key: str, label: str) -> None:
+def _plot(axes: Axes, report: Report, key: Literal["skip_ratio", "speed_up"], label: str) -> None:
     rows = [row for row in report["rows"] if row["batch_size"] == report["batch_size"]]
     for method, style in _STYLES.items():
-        points = sorted(
-            (row[key], row["score"]) for row in rows if row["name"].split()[0] == method
-        )
+        points = sorted((r[key], r["score"]) for r in rows if r["name"].split()[0] == method)
         if points:
             axes.plot(*np.transpose(points), style, label=method.replace("_", ", "), markersize=7)
     axes.set(xlabel=label, ylabel=report["metric"])

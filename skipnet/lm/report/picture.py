@@ -32,7 +32,16 @@ def picture_path(out: str | Path, inputs: Iterable[str | Path | None] = ()) -> P
 def draw_layers(
     generation: Generation, tokenizer: Tokenizer, path: str | Path | None = None
 ) -> Figure:
-    """A column for each new token, and a row for each layer. Saved to `path`, if given."""
+    """Draw which layers ran, with a column for each new token and a row for each layer.
+
+    Args:
+        generation: What `generate` returned.
+        tokenizer: The model's, for the tokens' labels.
+        path: Where to save the figure, as .png, .svg or .pdf.
+
+    Raises:
+        UserError: If `path` is a file other than an earlier picture of layers.
+    """
     path = None if path is None else picture_path(path)
     tokens, layers = generation.skipped.shape
     labelled = tokens <= MOST_LABELLED_TOKENS

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runkit.storage.rundir import Record
 from skipnet.hub import model_folder
 from skipnet.intervals import paired_interval
 from skipnet.lm.language_model import LanguageModel
+from skipnet.lm.report.results import ShuffledLosses
 from skipnet.lm.runs.evaluation import EvalSet, Evaluation
 from skipnet.lm.runs.trained import TrainedRun
 from skipnet.lm.training.objectives import predict
@@ -29,6 +29,7 @@ class Replay:
 
 
 def shuffled_answers(eval_set: EvalSet, model: LanguageModel, own: Evaluation) -> Evaluation:
+    """Each prompt's answer under the masks that another prompt had in `own`."""
     donors = np.random.default_rng(0).permutation(len(eval_set.prompts))
     answers = [
         eval_set.answer(model.using(Replay(own.answers[donor].skipped)), [prompt], 1)[0]
@@ -37,7 +38,7 @@ def shuffled_answers(eval_set: EvalSet, model: LanguageModel, own: Evaluation) -
     return Evaluation(eval_set.task, eval_set.references, answers, own.seconds)
 
 
-def shuffled_losses(run: TrainedRun, eval_set: EvalSet, model: LanguageModel) -> Record:
+def shuffled_losses(run: TrainedRun, eval_set: EvalSet, model: LanguageModel) -> ShuffledLosses:
     """Nats per reference token, which show a far smaller gap than a score can.
 
     Prompts swap masks with prompts, and answer tokens with answer tokens.
@@ -61,10 +62,8 @@ def shuffled_losses(run: TrainedRun, eval_set: EvalSet, model: LanguageModel) ->
 
     layers = model.engine.architecture.layers
     own, masks = losses_and_masks([threshold_table(model.policy, tokens, layers)] * len(rows))
-    deciders, segments = (
-        np.concatenate(x)
-        for x in zip(*((r.rows.deciders, r.rows.segments) for r in rows), strict=True)
-    )
+    deciders = np.concatenate([row.rows.deciders for row in rows])
+    segments = np.concatenate([row.rows.segments for row in rows])
     decides = (deciders == np.arange(tokens)) & (segments > 0)
     for_prompt = np.roll(deciders, 1, axis=1) == deciders
     for kind in (decides & for_prompt, decides & ~for_prompt):

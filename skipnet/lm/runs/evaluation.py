@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypedDict, cast
 
 import numpy as np
 
 from runkit.errors import UserError
 from runkit.settings import parse
 from runkit.stopwatch import Stopwatch
-from runkit.storage.rundir import Record
+from runkit.storage.files import local_path
 from skipnet.lm.decoding.prompts import Prompt, batches
 from skipnet.lm.decoding.results import Answer, Generation, skip_ratio
 from skipnet.lm.language_model import LanguageModel
@@ -20,6 +21,29 @@ from skipnet.lm.tasks.metrics import Counts, counts_of, majority_score, scores_o
 from skipnet.lm.tasks.reading import read_examples
 from skipnet.lm.tasks.task import Example, Task, task_named
 from skipnet.lm.training.settings import ChoiceSettings
+
+
+class EvalResult(TypedDict, total=False):
+    """docs/lm/training.md says what each key means, and which tasks have it."""
+
+    task: str
+    metric: str
+    score: float
+    accuracy: float
+    f1: float
+    matthews: float
+    bleu: float
+    skip_ratio: float
+    mask_variance: float
+    examples: int
+    seconds: float
+    tokens_per_second: float
+    majority_score: float
+    outvoted: float
+    unfinished: int
+    batch_size: int
+    voting: bool
+    changed_by_voting: float
 
 
 @dataclass(frozen=True)
@@ -32,17 +56,14 @@ class Evaluation:
 
     @cached_property
     def counts(self) -> Counts:
-        return counts_of(
-            self.task, [answer.text.strip() for answer in self.answers], self.references
-        )
+        return counts_of(self.task, [a.text.strip() for a in self.answers], self.references)
 
-    def summary(self) -> Record:
+    def summary(self) -> EvalResult:
         """Tokens are those written; for a classification, those read after the shared prefix."""
         scores = scores_of(self.task, self.counts.sum(0))
+        read = sum(answer.prompt_tokens for answer in self.answers)
         written = [answer for answer in self.answers if isinstance(answer, Generation)]
-        tokens = sum(len(g.token_ids) for g in written) or sum(
-            a.prompt_tokens for a in self.answers
-        )
+        tokens = sum(len(g.token_ids) for g in written) or read
         result = {
             "task": self.task.name,
             "metric": self.task.metric,
@@ -59,7 +80,7 @@ class Evaluation:
         if written:
             result["outvoted"] = float(np.mean([g.outvoted for g in written]))
             result["unfinished"] = sum(not g.finished for g in written)
-        return result
+        return cast(EvalResult, result)
 
 
 @dataclass(frozen=True)
@@ -74,31 +95,25 @@ class EvalSet:
 
     @classmethod
     def of(
-        cls,
-        task: Task,
-        examples: Sequence[Example],
-        model: LanguageModel,
-        chat: bool,
-        voting: bool = False,
+        cls, task: Task, examples: Sequence[Example], model: LanguageModel, chat: bool, voting: bool
     ) -> "EvalSet":
-        prompts = [
-            model.encode(e.text, raw=not chat, instruction=task.instruction) for e in examples
-        ]
+        opening = task.instruction
+        prompts = [model.encode(e.text, raw=not chat, instruction=opening) for e in examples]
         references = [example.answer for example in examples]
         longest = max(len(model.tokenizer.encode(answer)) for answer in set(references))
         room = model.engine.architecture.window - max(prompt.length for prompt in prompts)
         return cls(task, prompts, references, max(1, min(room, 8 + 3 * longest // 2)), voting)
 
-    def answer(
-        self, model: LanguageModel, prompts: list[Prompt], batch_size: int
-    ) -> Sequence[Answer]:
+    def answer(self, model: LanguageModel, prompts: list[Prompt], size: int) -> Sequence[Answer]:
+        """Classifies where each label is one token, and otherwise generates."""
         if self._is_one_token(model):
-            return model.classify(prompts, self.task.words, batch_size=batch_size)
+            return model.classify(prompts, self.task.words, batch_size=size)
         return model.generate_many(
-            prompts, max_new_tokens=self.max_new_tokens, batch_size=batch_size, voting=self.voting
+            prompts, max_new_tokens=self.max_new_tokens, batch_size=size, voting=self.voting
         )
 
-    def taken_by(self, model: LanguageModel, batch_size: int) -> Evaluation:
+    def evaluate(self, model: LanguageModel, batch_size: int) -> Evaluation:
+        """Answer every prompt, and time that."""
         parse(DecodeSettings, {"batch_size": batch_size})
         # A program's first run is slow even once it is compiled.
         shapes = {(b.prefix, b.tokens.shape): rows for rows, b in batches(self.prompts, batch_size)}
@@ -125,17 +140,30 @@ def evaluate(
     batch_size: int | None = None,
     examples: int | None = None,
     voting: bool = False,
-) -> Record:
-    """Prompts are formed as `run` formed them; with no run, in the model's chat template.
+) -> EvalResult:
+    """Score and time a model on a task.
 
-    With `voting`, a batch's majority decides each layer, and `changed_by_voting` is the share of
-    texts that this changed.
+    Args:
+        model: What to evaluate, under its own skip policy.
+        data: A file, a translation's common stem, or a folder with a validation file.
+        task: By default the run's.
+        run: Prompts are formed as it formed them; with no run, in the model's chat template.
+        batch_size: By default the one at which the run chose its setting, or 8.
+        examples: Use only this many, evenly spaced.
+        voting: Let a batch's majority decide each layer, and count the texts that this changes.
+
+    Returns:
+        The score in points, with the skip ratio and the speed.
+
+    Raises:
+        UserError: If the task is unknown, or `data` does not hold its examples.
     """
-    eval_set = read_exam(model, Path(data), task, run, examples, voting)
+    eval_set = read_eval_set(model, data, task, run, examples, voting)
     if batch_size is None:
         batch_size = (run.choice if run else ChoiceSettings).batch_size
-    evaluation = eval_set.taken_by(model, batch_size)
-    result = evaluation.summary() | {"batch_size": batch_size, "voting": voting}
+    evaluation = eval_set.evaluate(model, batch_size)
+    result = evaluation.summary()
+    result.update({"batch_size": batch_size, "voting": voting})
     if voting:
         alone = replace(eval_set, voting=False).answer(model, eval_set.prompts, batch_size)
         pairs = zip(evaluation.answers, alone, strict=True)
@@ -143,16 +171,17 @@ def evaluate(
     return result
 
 
-def read_exam(
+def read_eval_set(
     model: LanguageModel,
-    data: Path,
+    data: str | Path,
     task: str | None,
     run: TrainedRun | None,
     count: int | None,
     voting: bool = False,
 ) -> EvalSet:
+    """The task's validation examples, or `count` of them. See `evaluate`."""
     chosen = run.task(task) if run else task_named(str(task))
-    examples = read_examples(chosen, data, "test")
+    examples = read_examples(chosen, local_path(data), "test")
     if count is not None and count < 1:
         raise UserError(f"--examples is {count}; give 1 or more")
     if count is not None and count < len(examples):

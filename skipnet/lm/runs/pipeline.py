@@ -3,29 +3,24 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 import runkit.settings
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
-from runkit.settings import as_plain, checked
+from runkit.settings import as_plain, checked, defaults_of
 from runkit.storage.files import local_path
-from runkit.storage.rundir import Record, RunDirectory
+from runkit.storage.rundir import RunDirectory
 from skipnet.hub import model_digest, model_folder, model_record
 from skipnet.lm.language_model import end_tokens_of
 from skipnet.lm.runs.choice import CANDIDATE_STAGES, fastest_within, measure_candidates
+from skipnet.lm.runs.stored import Summary, TrainResult
 from skipnet.lm.runs.trained import SYSTEM, TrainedRun
 from skipnet.lm.training.corpus import Corpus, Encoder
-from skipnet.lm.training.settings import (
-    ChoiceSettings,
-    Recipe,
-    StageName,
-    TrainSettings,
-    arguments_of,
-)
-from skipnet.lm.training.stages import lineage, stages_of
+from skipnet.lm.training.settings import ChoiceSettings, Recipe, StageName, TrainSettings
+from skipnet.lm.training.stages import StageResult, lineage, stages_of
 from skipnet.lm.training.trainer import Trainer
 from skipnet.lm.training.tunable import Tunable, load_tunable, training_mesh
 from skipnet.transformer.loading.checkpoint import checked_folder, family_of
@@ -36,8 +31,8 @@ type Paths = str | Path | Sequence[str | Path]
 
 
 def load_recipe(path: str | Path) -> dict[str, Any]:
-    """A TOML recipe, as keyword arguments for `train`."""
-    return arguments_of(runkit.settings.load_recipe(Recipe, path))
+    """The TOML recipe at `path`, as keyword arguments for `train`. A bad one is a `UserError`."""
+    return runkit.settings.load_recipe(Recipe, path).arguments()
 
 
 @together()
@@ -49,13 +44,28 @@ def train(
     choice: ChoiceSettings = ChoiceSettings(),
     stages: Sequence[StageName] = (),
     instructions: str | Path | None = None,
-) -> Record:
-    """Run `stages` (by default all) and whatever they start from, skipping what has finished."""
+) -> TrainResult:
+    """Fine-tune a model, teach it to skip layers, and choose the fastest setting that is as good.
+
+    Args:
+        settings: The model, the tasks and the method.
+        data: The training file or its folder; one path for all the tasks, or one for each.
+        out: The run directory. An interrupted run there is resumed.
+        choice: How to pick the setting. A new value needs no retraining.
+        stages: Run only these, and those that they start from. By default all run.
+        instructions: Instruction data for stage 1, which otherwise uses the task's.
+
+    Returns:
+        Each finished stage's result, the candidates' held-out measurements, and the chosen one.
+
+    Raises:
+        UserError: If a setting or a file is wrong, or `out` holds a different run.
+    """
     settings, choice, path = checked(settings), checked(choice), local_path(out)
     if unknown := set(stages) - stages_of(settings).keys():
         raise UserError(f"unknown stage {min(unknown)}; use {', '.join(stages_of(settings))}")
-    paths = [Path(file) for file in ([data] if isinstance(data, str | Path) else data)]
-    corpus = Corpus.read(settings, paths, Path(instructions) if instructions else None)
+    paths = [local_path(file) for file in ([data] if isinstance(data, str | Path) else data)]
+    corpus = Corpus.read(settings, paths, local_path(instructions) if instructions else None)
     folder = checked_folder(settings.model)
     architecture, tokenizer = family_of(folder).architecture, Tokenizer(folder)
     layers_in(settings.skip, architecture.layers)
@@ -72,53 +82,50 @@ def train(
         trainer = Trainer(settings, mesh, training, held_out, first, classifying)
         return trainer, load_tunable(folder, settings, mesh)
 
+    def train_stage(name: StageName) -> StageResult:
+        trainer, model = loaded()
+        model = model.holding(run.tuned(stages_of(settings)[name].parent))
+        return trainer.run(name, model, run.stage(name))
+
     if set(stages) & set(CANDIDATE_STAGES):
         stages = [*stages, "dense"]
     wanted = {name for stage in stages or stages_of(settings) for name in lineage(settings, stage)}
-    with RunDirectory.claim(path, SYSTEM, _description(settings, corpus)) as directory:
-        run = TrainedRun(directory, settings.model)
-        answers = {example.answer for _, examples in corpus.training for example in examples}
-        run.save_shortlist(sorted({*end_tokens}.union(*map(tokenizer.encode, answers))))
-        for name, stage in stages_of(settings).items():
-            if name in wanted and not run.finished(name):
-                trainer, model = loaded()
-                result = trainer.run(name, model.holding(run.tuned(stage.parent)), run.stage(name))
-                run.stage(name).finish(result)
-                run.stage(name).drop_training_state(keep_best=True)
-                del trainer, model
-        loaded.cache_clear()
-        return {"run": str(out)} | _choose(run, corpus, choice)
-
-
-def _description(settings: TrainSettings, corpus: Corpus) -> Record:
-    plain = as_plain(settings)
-    return model_record(plain.pop("model")) | {
+    plain, defaults = as_plain(settings), {"settings": defaults_of(TrainSettings)}
+    description = model_record(plain.pop("model")) | {
         "data_fingerprint": corpus.fingerprint,
         "tasks": [as_plain(task) for task, _ in corpus.training],
         "settings": plain,
     }
+    with RunDirectory.claim(path, SYSTEM, description, defaults=defaults) as directory:
+        run = TrainedRun(directory, settings.model)
+        answers = {example.answer for _, examples in corpus.training for example in examples}
+        run.save_shortlist(sorted({*end_tokens}.union(*map(tokenizer.encode, answers))))
+        for name in stages_of(settings):
+            if name in wanted:
+                run.stage(name).once(functools.partial(train_stage, name))
+                run.stage(name).drop_training_state(keep_best=True)
+        loaded.cache_clear()
+        return {"run": str(out), **_choose(run, corpus, choice)}
 
 
 @on_leader
-def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Record:
+def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Summary:
     stages = {name: result for name in stages_of(run.settings) if (result := run.finished(name))}
-    summary: Record = {"stages": stages, "choice": as_plain(choice)}
+    summary = cast(Summary, {"stages": stages, "choice": as_plain(choice)})
     if "dense" not in stages:
         return summary
-
     summary["measured_with"] = {
         "model_digest": model_digest(model_folder(run.base)),
         "devices": [device.device_kind for device in jax.local_devices()],
     }
 
-    def measured_for(summary: Record) -> tuple:
+    def measured_for(summary: Summary) -> tuple:
         """All that the candidates' scores and times depend on, beyond the run's description."""
         finished = [name for name in CANDIDATE_STAGES if name in summary["stages"]]
         used = {n: summary["stages"].get(n) for f in finished for n in lineage(run.settings, f)}
         return used, summary["choice"] | {"tolerance": None}, summary.get("measured_with")
 
-    earlier = run.summary
-    if earlier and measured_for(earlier) == measured_for(summary):
+    if (earlier := run.summary) and measured_for(earlier) == measured_for(summary):
         summary["candidates"] = earlier["candidates"]
     else:
         summary["candidates"] = measure_candidates(run, corpus.held_out, choice)

@@ -1,12 +1,13 @@
 """What a run's JSON files must hold."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from runkit.errors import UserError
 from skipnet.lm.training.settings import StageName
+from skipnet.lm.training.stages import StageResult
 
 
 class Description(TypedDict):
@@ -17,6 +18,8 @@ class Description(TypedDict):
 
 
 class Candidate(TypedDict):
+    """A stage's model at one threshold, as measured on the held-out examples."""
+
     stage: StageName
     threshold: float | None
     scores: dict[str, float]
@@ -26,10 +29,17 @@ class Candidate(TypedDict):
 
 
 class Summary(TypedDict):
-    stages: dict[StageName, dict[str, Any]]
+    stages: dict[StageName, StageResult]
     choice: dict[str, Any]
+    measured_with: NotRequired[dict[str, Any]]
     candidates: Annotated[list[Candidate], Field(min_length=1)]
     chosen: Candidate
+
+
+class TrainResult(Summary):
+    """Until the dense stage has finished, it has only `run`, `stages` and `choice`."""
+
+    run: str
 
 
 class ShortlistFile(TypedDict):

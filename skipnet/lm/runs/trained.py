@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import cast
 
 from runkit.distributed.hosts import on_leader
 from runkit.errors import UserError
 from runkit.settings import parse
-from runkit.storage.files import read_json, write_json
-from runkit.storage.rundir import MANIFEST, Record, RunDirectory
+from runkit.storage.files import local_path, read_json, write_json
+from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.hub import same_model
 from skipnet.lm.decoding.engine import Engine
 from skipnet.lm.decoding.prompts import Prompt
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.runs.stored import Description, ShortlistFile, Summary, check_stored
+from skipnet.lm.runs.stored import Candidate, Description, ShortlistFile, Summary, check_stored
 from skipnet.lm.tasks.task import Task, task_named
 from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSettings
-from skipnet.lm.training.stages import lineage, policy_of
+from skipnet.lm.training.stages import StageResult, lineage, policy_of
 from skipnet.lm.training.tunable import tuned_linear, with_tuned_controllers
 from skipnet.settings import Precision
 from skipnet.transformer.policies import Learned
@@ -32,6 +33,8 @@ _TRAIN_AGAIN = "run its train command again"
 
 @dataclass(frozen=True)
 class TrainedRun:
+    """A run of `train`, from which each finished stage's model can be loaded."""
+
     directory: RunDirectory
     base: str
     """The pretrained model, which the run does not hold."""
@@ -42,8 +45,16 @@ class TrainedRun:
 
     @classmethod
     def open(cls, path: str | Path, base: str | None = None) -> "TrainedRun":
-        """`base` says where the pretrained model is now, if it has moved."""
-        directory = RunDirectory.open(Path(path), SYSTEM)
+        """Open a run, finished or not.
+
+        Args:
+            path: The run directory.
+            base: Where the pretrained model is now, if it has moved.
+
+        Raises:
+            UserError: If `path` holds no run of skipnet.lm, or a damaged one.
+        """
+        directory = RunDirectory.open(local_path(path), SYSTEM)
         return cls(directory, base or directory.description["model"])
 
     @cached_property
@@ -58,21 +69,21 @@ class TrainedRun:
         return [parse(Task, task, manifest) for task in self.directory.description["tasks"]]
 
     @property
-    def summary(self) -> Record | None:
+    def summary(self) -> Summary | None:
         """The held-out measurements and the choice, once there are any."""
         if (summary := self.directory.summary()) is not None:
             check_stored(Summary, summary, self._summary, f"delete it and {_TRAIN_AGAIN}")
-        return summary
+        return cast(Summary | None, summary)
 
     @property
-    def chosen(self) -> Record:
+    def chosen(self) -> Candidate:
         if (summary := self.summary) is None:
             raise UserError(f"{self.directory.path}: is unfinished; {_TRAIN_AGAIN}")
         return summary["chosen"]
 
     @property
     def choice(self) -> ChoiceSettings:
-        return parse(ChoiceSettings, (self.summary or {}).get("choice", {}), self._summary)
+        return parse(ChoiceSettings, s["choice"] if (s := self.summary) else {}, self._summary)
 
     def task(self, name: str | None = None) -> Task:
         """One of the run's own, or any built-in task."""
@@ -88,18 +99,24 @@ class TrainedRun:
         precision: Precision | None = None,
         whole_head: bool = False,
     ) -> LanguageModel:
-        """A stage's model under the policy that it trained for; by default, the chosen setting."""
+        """Load a stage's model, under the skip policy that it trained for.
+
+        Args:
+            stage: By default the chosen setting, with its threshold.
+            precision: By default the one in which the run chose.
+            whole_head: Ignore the run's shortlist.
+
+        Raises:
+            UserError: If the stage has not finished, or the base model is another one.
+        """
+        threshold, choice = None, self.choice
         if stage is None:
-            chosen = self.chosen
-            model = self.model(chosen["stage"], precision, whole_head)
-            return (
-                model if chosen["threshold"] is None else model.using(Learned(chosen["threshold"]))
-            )
-        return self.load(
-            stage, precision or self.choice.precision, self.choice.shortlist and not whole_head
-        )
+            stage, threshold = self.chosen["stage"], self.chosen["threshold"]
+        model = self.load(stage, precision or choice.precision, choice.shortlist and not whole_head)
+        return model if threshold is None else model.using(Learned(threshold))
 
     def load(self, stage: StageName, precision: Precision, shortlist: bool) -> LanguageModel:
+        """Like `model`, but with nothing taken from the run's choice."""
         same_model(self.base, self.directory)
         tuned = self.tuned(stage)
         make_linear = partial(tuned_linear, tuned, self.settings.tuning, precision)
@@ -111,7 +128,7 @@ class TrainedRun:
         return replace(model, engine=engine, policy=policy_of(stage, self.settings))
 
     def prompt(self, model: LanguageModel, text: str, task: str | None = None) -> Prompt:
-        """`text` inside the task's template."""
+        """`text` inside the template of `task` (by default the run's own), encoded for `model`."""
         if not text.strip():
             raise UserError("the prompt is empty; give some text")
         chosen, raw = self.task(task), not self.settings.chat
@@ -120,14 +137,15 @@ class TrainedRun:
     def stage(self, name: StageName) -> RunDirectory:
         return self.directory.stage(name)
 
-    def finished(self, name: StageName) -> Record | None:
+    def finished(self, name: StageName) -> StageResult | None:
+        """The stage's result, if it has one."""
         stage = self.stage(name)
         if (result := stage.summary()) and stage.best_record() is None:
             raise UserError(
                 f"{stage.path}: has lost its weights; restore them, or delete this folder and "
                 f"{_TRAIN_AGAIN}"
             )
-        return result
+        return cast(StageResult | None, result)
 
     def tuned(self, name: StageName | None) -> Tuned:
         """What the stage and its parents trained."""

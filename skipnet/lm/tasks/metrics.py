@@ -1,6 +1,7 @@
-"""Scores from 0 to 100, each a function of counts that add up over examples.
+"""Scores in points, each a function of counts that add up over examples.
 
-That makes a bootstrap sample a weighted sum.
+That makes a bootstrap sample a weighted sum. Matthews correlation runs from -100 to 100, and
+the others from 0 to 100.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ type Counts = Int[np.ndarray, "examples counts"]
 
 
 def counts_of(task: Task, predictions: Sequence[str], answers: Sequence[str]) -> Counts:
+    """A row for each example: a cell of the confusion matrix, or BLEU's n-gram counts."""
     pairs = zip(predictions, answers, strict=True)
     if words := task.words:
         # A one-hot confusion matrix, with a last column for a prediction that is no label.

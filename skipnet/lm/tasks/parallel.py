@@ -37,11 +37,9 @@ def _pair(path: Path, languages: tuple[str, str], split_words: tuple[str, ...]) 
     folder = path if path.is_dir() else path.parent
     by_stem: dict[str, dict[str, Path]] = defaultdict(dict)
     for file in sorted(folder.iterdir()) if folder.is_dir() else []:
+        name = _NAME.fullmatch(file.name)
         # A WMT test set is for one direction only.
-        if (name := _NAME.fullmatch(file.name)) and (name["role"], name["language"]) != (
-            ".src",
-            languages[1],
-        ):
+        if name and (name["role"], name["language"]) != (".src", languages[1]):
             by_stem[name["stem"]][name["language"].lower()] = file
     pairs = {
         stem: [files[language] for language in languages]

@@ -57,10 +57,7 @@ def _rows(task: Task, path: Path, split: Split) -> list[Row]:
         return [row for record in read_records(file) for row in _instruction_rows(*record)]
     if is_json and task == BUILT_IN["qnli"]:
         renamed = {"text_a": "question", "text_b": "sentence"}
-        return [
-            row_of(where, _renamed(record, renamed), columns)
-            for where, record in read_records(file)
-        ]
+        return [row_of(where, _renamed(r, renamed), columns) for where, r in read_records(file)]
     return read_table(file, columns, _COLA_HEADER if task == BUILT_IN["cola"] else ())
 
 
@@ -89,9 +86,7 @@ def _table_file(task: Task, path: Path, split: Split) -> Path:
     named = [entry for entry in path.iterdir() if entry.name.lower().replace("-", "") == task.name]
     folder = next(filter(Path.is_dir, named), path)
     tables = sorted(file for file in folder.iterdir() if file.suffix.lower() in _TABLES)
-    by_word = (
-        [f for f in tables if f.name.lower().startswith(word)] for word in _SPLIT_WORDS[split]
-    )
+    by_word = ([f for f in tables if f.name.lower().startswith(w)] for w in _SPLIT_WORDS[split])
     if len(files := next(filter(None, by_word), [])) != 1:
         raise UserError(
             f"{folder}: has {len(files)} files named {' or '.join(_SPLIT_WORDS[split])}; "

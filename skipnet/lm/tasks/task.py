@@ -64,49 +64,23 @@ class Task:
         return parts
 
 
-_ENTAILMENT = {"not_entailment": "no", "entailment": "yes"}
-_BOOLEAN = {"0": "no", "1": "yes"}
-BUILT_IN = {
-    task.name: task
-    for task in [
-        Task(
-            "sst2",
-            "Judge the sentiment, positive or negative.\n{sentence}\n",
-            "label",
-            "accuracy",
-            {"0": "negative", "1": "positive"},
-        ),
-        Task(
-            "cola",
-            "Is the sentence grammatical, yes or no?\n{sentence}\n",
-            "label",
-            "matthews",
-            _BOOLEAN,
-        ),
-        Task(
-            "mrpc",
-            "Do the two sentences mean the same, yes or no?\n{#1 String}\n{#2 String}\nSame?\n",
-            "Quality",
-            "f1",
-            _BOOLEAN,
-        ),
-        Task(
-            "rte",
-            "Does the claim follow from the text, yes or no?\n{sentence1}\nClaim: {sentence2}\n",
-            "label",
-            "accuracy",
-            _ENTAILMENT,
-        ),
-        Task(
-            "qnli",
-            "Does the text answer the question, yes or no?\n{question}\nText: {sentence}\n",
-            "label",
-            "accuracy",
-            _ENTAILMENT,
-        ),
-        Task("instructions", "Follow the instruction.\n{instruction}\n", "output"),
-    ]
+_TEMPLATES = {
+    "sst2": "Judge the sentiment, positive or negative.\n{sentence}\n",
+    "cola": "Is the sentence grammatical, yes or no?\n{sentence}\n",
+    "mrpc": "Do the two sentences mean the same, yes or no?\n{#1 String}\n{#2 String}\nSame?\n",
+    "rte": "Does the claim follow from the text, yes or no?\n{sentence1}\nClaim: {sentence2}\n",
+    "qnli": "Does the text answer the question, yes or no?\n{question}\nText: {sentence}\n",
+    "instructions": "Follow the instruction.\n{instruction}\n",
 }
+_ANSWERS: dict[str, tuple[str, Metric, dict[str, str]]] = {
+    "sst2": ("label", "accuracy", {"0": "negative", "1": "positive"}),
+    "cola": ("label", "matthews", {"0": "no", "1": "yes"}),
+    "mrpc": ("Quality", "f1", {"0": "no", "1": "yes"}),
+    "rte": ("label", "accuracy", {"not_entailment": "no", "entailment": "yes"}),
+    "qnli": ("label", "accuracy", {"not_entailment": "no", "entailment": "yes"}),
+    "instructions": ("output", "bleu", {}),
+}
+BUILT_IN = {name: Task(name, template, *_ANSWERS[name]) for name, template in _TEMPLATES.items()}
 _GERMAN_TO_ENGLISH = ("multi30k", "iwslt", "iwslt17")
 _LANGUAGES = {"de": "German", "en": "English", "es": "Spanish", "fr": "French", "zh": "Chinese"}
 

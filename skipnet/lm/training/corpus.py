@@ -37,10 +37,8 @@ class Corpus:
             raise UserError("give --data: one folder for all the tasks, or a path for each")
         training, held_out = [], []
         for index, name in enumerate(names):
-            path, task = (
-                data[index % len(data)],
-                task_named(name, settings.template, settings.answer),
-            )
+            path = data[index % len(data)]
+            task = task_named(name, settings.template, settings.answer)
             task = with_labels_of(task, path) if settings.template else task
             examples = read_examples(task, path, "train")
             kept, held = hold_out(task, examples, settings.held_out, settings.seed)

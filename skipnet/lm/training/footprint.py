@@ -33,7 +33,7 @@ def training_footprint(
         devices: How many share one copy of the frozen weights.
         stage: Decides which arrays are trained.
     """
-    make_linear, trains = partial(training_linear, settings), stages_of(settings)[stage].trains
+    make_linear, trains = training_linear(settings), stages_of(settings)[stage].trains
     build = partial(blank_decoder, folder, make_linear, settings.bottleneck)
     model = jax.eval_shape(lambda: Tunable.of(build()))
     state = jax.eval_shape(lambda m: initial_state(m.arrays(*trains), LoopSettings()), model)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from skipnet.lm.decoding.calibration import divergence
-from skipnet.lm.model.teacher_forcing import Exploration, Trace, forced_pass
+from skipnet.lm.model.teacher_forcing import Exploration, Trace, teacher_forced_pass
 from skipnet.lm.training.packing import Packed
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.lm.training.tunable import Tunable
@@ -20,7 +20,7 @@ from skipnet.transformer.policies import RUN, SKIP
 TARGET_PULL = 60.0
 """Nats lost per squared miss of the target skip ratio."""
 DISCOUNT = 0.5
-"""Of a generated token's blame for each later token's loss, which it touches only by its key."""
+"""Of a generated token's credit for each later token's loss, which it touches only by its key."""
 LONGEST_SIMILAR_RUN = 3
 FINAL_SHARPNESS = 2.0
 """Stage 4 ends up sampling nearly as inference thresholds: its logits are scaled up to this."""
@@ -45,12 +45,13 @@ class Objectives(NamedTuple):
         thresholds: Array,
         exploration: Exploration = Exploration(),
     ) -> Outcome:
+        """The teacher-forced pass under `thresholds`, with its cross-entropy and skip ratio."""
         thresholds = thresholds.at[0].set(RUN).at[-1].set(RUN)
-        trace = forced_pass(
+        trace = teacher_forced_pass(
             *model, batch.rows, thresholds, exploration, self.settings.rematerialise
         )
         states = jnp.take_along_axis(trace.states, batch.predictors[..., None], axis=1)
-        predicted = jax.nn.log_softmax(model.ends.logits(states))
+        predicted = jax.nn.log_softmax(model.embeddings.logits(states))
         losses = -jnp.take_along_axis(predicted, batch.targets[..., None], axis=2)[..., 0]
         real = batch.rows.segments > SHARED
         expected = trace.probabilities.mean(0).mean(where=real)
@@ -62,10 +63,10 @@ class Objectives(NamedTuple):
         return self.outcome(model, batch, thresholds[:, None, None]).loss
 
     def adapters(self, model: Tunable, batch: Packed, key: PRNGKeyArray, _: Array) -> Array:
+        """Stage 1: cross-entropy, under the calibrated controllers' masks or with no skipping."""
         draws = _uniform(key, model, batch)
-        return self.outcome(
-            model, batch, draws if self.settings.calibrate else RUN + 0 * draws
-        ).loss
+        thresholds = draws if self.settings.calibrate else RUN + 0 * draws
+        return self.outcome(model, batch, thresholds).loss
 
     def pretrain(self, model: Tunable, batch: Packed, key: PRNGKeyArray, _: Array) -> Array:
         """CE + alpha * (KL(s1, s2) + KL(t, s1) + KL(t, s2)), for a teacher that skips nothing."""
@@ -76,10 +77,8 @@ class Objectives(NamedTuple):
         outcome = self.outcome(model, tripled, draws.at[:, ::3].set(RUN))
         teacher, first, second = (outcome.log_probabilities[copy::3] for copy in range(3))
         teacher = jax.lax.stop_gradient(teacher)
-        divergences = (
-            divergence(first, second) + divergence(teacher, first) + divergence(teacher, second)
-        )
-        return outcome.loss + self.settings.consistency * _mean(divergences, batch)
+        kl = divergence(first, second) + divergence(teacher, first) + divergence(teacher, second)
+        return outcome.loss + self.settings.consistency * _mean(kl, batch)
 
     def reinforce(self, model: Tunable, batch: Packed, key: PRNGKeyArray, progress: Array) -> Array:
         """Its value is minus the reward."""
@@ -87,9 +86,12 @@ class Objectives(NamedTuple):
         boost = jnp.where(run > 0, self.settings.similarity_boost, 0)
         exploration = Exploration(similar=(self.settings.similarity, run, boost))
         outcome, surrogate = self._sampled(model, batch, key, exploration)
-        return _with_gradient_of(surrogate, outcome.loss) + self.price(model, outcome.skip_ratio)
+        return _with_gradient_of(surrogate, outcome.loss) + self.compute_cost(
+            model, outcome.skip_ratio
+        )
 
     def joint(self, model: Tunable, batch: Packed, key: PRNGKeyArray, progress: Array) -> Array:
+        """Stage 4: the task loss, with a falling weight, and the cost of the layers that run."""
         weight = 1 + (self.settings.final_task_weight - 1) * progress
         exploration = Exploration(sharpness=FINAL_SHARPNESS**progress)
         if self.settings.joint_gradient == "reinforce":
@@ -100,12 +102,12 @@ class Objectives(NamedTuple):
             exploration = exploration._replace(pathwise=1 / weight)
             outcome = self.outcome(model, batch, _uniform(key, model, batch), exploration)
             task = weight * outcome.loss
-        return task + self.price(model, outcome.skip_ratio)
+        return task + self.compute_cost(model, outcome.skip_ratio)
 
-    def price(self, model: Tunable, skip_ratio: Array) -> Array:
+    def compute_cost(self, model: Tunable, skip_ratio: Array) -> Array:
         """The reward's term for compute, in nats."""
         if cost := self.settings.layer_cost:
-            return cost * model.ends.architecture.layers * (1 - skip_ratio)
+            return cost * model.embeddings.architecture.layers * (1 - skip_ratio)
         return TARGET_PULL * (skip_ratio - self.settings.skip) ** 2
 
     def _sampled(
@@ -115,10 +117,10 @@ class Objectives(NamedTuple):
         samples = self.settings.samples
         batch = _repeated(batch, samples)
         outcome = self.outcome(model, batch, _uniform(key, model, batch), exploration)
-        blamed = jnp.einsum("rta,ra->rt", _blame(batch), jax.lax.stop_gradient(outcome.losses))
-        blamed = blamed.reshape(-1, samples, blamed.shape[-1])
-        others = (blamed.sum(1, keepdims=True) - blamed) / (samples - 1)
-        excess = (blamed - others).reshape(-1, blamed.shape[-1])
+        credited = jnp.einsum("rta,ra->rt", _credit(batch), jax.lax.stop_gradient(outcome.losses))
+        credited = credited.reshape(-1, samples, credited.shape[-1])
+        others = (credited.sum(1, keepdims=True) - credited) / (samples - 1)
+        excess = (credited - others).reshape(-1, credited.shape[-1])
         trace = outcome.trace
         chances = jnp.where(trace.skipped, trace.probabilities, 1 - trace.probabilities)
         return outcome, (excess * jnp.log(chances + 1e-9).sum(0)).sum() / batch.counted.sum()
@@ -133,12 +135,11 @@ def _mean(values: Float[Array, "rows answers"], batch: Packed) -> Array:
     return values.mean(1, where=batch.counted).mean()
 
 
-def _blame(batch: Packed) -> Float[Array, "rows tokens answers"]:
-    """How far the decisions taken at each token answer for each loss."""
+def _credit(batch: Packed) -> Float[Array, "rows tokens answers"]:
+    """Credit assignment: how far each token's decisions are held responsible for each loss."""
     rows, index = batch.rows, jnp.arange(batch.rows.tokens.shape[1])
-    same = (
-        rows.segments[..., None] == jnp.take_along_axis(rows.segments, batch.predictors, 1)[:, None]
-    )
+    answering = jnp.take_along_axis(rows.segments, batch.predictors, 1)
+    same = rows.segments[..., None] == answering[:, None]
     ahead = batch.predictors[:, None] - index[:, None]
     decides_for_prompt = jnp.roll(rows.deciders, 1, axis=1) == index
     weight = jnp.where(decides_for_prompt[..., None], 1, DISCOUNT ** jnp.abs(ahead))
@@ -147,7 +148,7 @@ def _blame(batch: Packed) -> Float[Array, "rows tokens answers"]:
 
 def _uniform(key: PRNGKeyArray, model: Tunable, batch: Packed) -> Array:
     """Against uniform thresholds, a controller skips with exactly its probability."""
-    return jax.random.uniform(key, (model.ends.architecture.layers, *batch.rows.tokens.shape))
+    return jax.random.uniform(key, (model.embeddings.architecture.layers, *batch.rows.tokens.shape))
 
 
 def _repeated(batch: Packed, times: int) -> Packed:

@@ -97,10 +97,8 @@ class Packer:
         def padded(values: list[int], length: int = self.tokens, fill: int = 0) -> Any:
             return np.array(values + [fill] * (length - len(values)), np.int32)
 
-        rows = Rows(
-            padded(tokens), padded(positions), padded(segments, fill=PADDING), padded(deciders)
-        )
-        counted = padded([1] * len(targets), self.answers) > 0
-        return Packed(
-            rows, padded(predictors, self.answers), padded(targets, self.answers), counted
-        )
+        owners = padded(segments, fill=PADDING)
+        rows = Rows(padded(tokens), padded(positions), owners, padded(deciders))
+        counted = np.arange(self.answers) < len(targets)
+        places, answers = padded(predictors, self.answers), padded(targets, self.answers)
+        return Packed(rows, places, answers, counted)

@@ -27,8 +27,8 @@ StageName = Literal[
 class ChoiceSettings:
     """How the finished run picks its setting. A new value chooses again, with no retraining."""
 
-    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.01
-    """The share of the dense model's score that may be lost."""
+    tolerance: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1.0
+    """The most that the score may fall below the full model's, in points, on every task."""
     precision: Precision = "int8"
     batch_size: Annotated[int, Field(ge=1, le=MAX_ROWS)] = 8
     """At which score and speed are measured."""
@@ -40,6 +40,8 @@ class ChoiceSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings:
+    """Everything that a run's weights depend on, apart from its data."""
+
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name or a local folder."""
     task: Names = ()
@@ -122,11 +124,7 @@ class Recipe(ChoiceSettings, TrainSettings):
     stages: tuple[StageName, ...] = ()
     """Run only these now, and those that they start from."""
 
-
-def arguments_of(recipe: Recipe) -> dict[str, Any]:
-    """As `train` takes them."""
-    return {
-        "settings": part_of(recipe, TrainSettings),
-        "choice": part_of(recipe, ChoiceSettings),
-        "stages": recipe.stages,
-    }
+    def arguments(self) -> dict[str, Any]:
+        """As `train` takes them."""
+        settings, choice = part_of(self, TrainSettings), part_of(self, ChoiceSettings)
+        return {"settings": settings, "choice": choice, "stages": self.stages}

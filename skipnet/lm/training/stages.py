@@ -1,12 +1,12 @@
 """The stages of a run: what each starts from, what it trains, and for how long."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from skipnet.lm.training.settings import StageName, TrainSettings
 from skipnet.lm.training.tunable import Group
 from skipnet.transformer.policies import Learned, NoSkipping, Policy, StaticCut
 
-TWINS: dict[StageName, StageName] = {
+COMPARED_WITH: dict[StageName, StageName] = {
     "dense": "joint",
     "static": "joint",
     "static_pretrained": "joint",
@@ -25,12 +25,22 @@ class Stage(NamedTuple):
     """Of a step, relative to plain fine-tuning."""
 
 
+class StageResult(TypedDict, total=False):
+    steps: int
+    seconds: float
+    input_wait_fraction: float
+    best_step: int
+    least_useful_layers: list[int]
+    """Of `calibrate`, which takes no steps."""
+
+
 def stages_of(s: TrainSettings) -> dict[StageName, Stage]:
     """In the order in which they run. The last four are baselines."""
     start: StageName | None = "finetune" if s.warm_start else None
     both: tuple[Group, ...] = ("backbone", "adapters")
     reinforce = Stage("pretrain", ("gates",), s.reinforce_length, s.reinforce_rate, s.samples / 2)
     joint_cost = s.samples if s.joint_gradient == "reinforce" else 1
+    dense_length = s.dense_length or s.joint_length
     stages: dict[StageName, Stage] = {
         "finetune": Stage(None, ("backbone",), 1, s.finetune_rate),
         "calibrate": Stage(start, ("gates",), 0, 0),
@@ -38,9 +48,7 @@ def stages_of(s: TrainSettings) -> dict[StageName, Stage]:
         "pretrain": Stage("adapters", both, s.pretrain_length, s.pretrain_rate, 3),
         "reinforce": reinforce,
         "joint": Stage("reinforce", (*both, "gates"), s.joint_length, s.joint_rate, joint_cost),
-        "dense": Stage(
-            start, ("backbone",), s.dense_length or s.joint_length, s.dense_rate or s.joint_rate
-        ),
+        "dense": Stage(start, ("backbone",), dense_length, s.dense_rate or s.joint_rate),
         "static": Stage(start, ("backbone",), s.joint_length, s.joint_rate),
         "static_pretrained": Stage("pretrain", both, s.joint_length, s.joint_rate),
         "reinforce_plain": reinforce,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +17,12 @@ from runkit.distributed import hosts
 from runkit.distributed.devices import DATA_AXIS
 from runkit.loop import Task, fit
 from runkit.settings import LoopSettings
-from runkit.storage.rundir import Record, RunDirectory
-from skipnet.lm.training.first_gates import calibrated_gates
+from runkit.storage.rundir import RunDirectory
+from skipnet.lm.training.gate_init import calibrated_gates
 from skipnet.lm.training.objectives import Objectives, predict
 from skipnet.lm.training.packing import Packed, Packer
 from skipnet.lm.training.settings import StageName, TrainSettings
-from skipnet.lm.training.stages import TWINS, lineage, policy_of, stages_of
+from skipnet.lm.training.stages import COMPARED_WITH, StageResult, lineage, policy_of, stages_of
 from skipnet.lm.training.tunable import Tunable
 from skipnet.transformer.policies import Learned, Policy, threshold_table
 from skipnet.transformer.tuning import Tuned
@@ -42,19 +43,16 @@ class Trainer:
     instructions: Packer
     classifying: bool
 
-    def run(self, name: StageName, model: Tunable, directory: RunDirectory) -> Record:
+    def run(self, name: StageName, model: Tunable, directory: RunDirectory) -> StageResult:
         """`model` holds the results of the stage's parents."""
         model = model.placed(self.mesh)
         if name == "calibrate":
             gates, order = calibrated_gates(model, self.training, self.settings, self.classifying)
             directory.save_best(gates, {})
             return {"least_useful_layers": order}
-        stage, packer = (
-            stages_of(self.settings)[name],
-            self.instructions if name == "adapters" else self.training,
-        )
+        packer = self.instructions if name == "adapters" else self.training
         # Each stage reads on from where its parents stopped.
-        parents = lineage(self.settings, TWINS.get(name, name))[:-1]
+        parents = lineage(self.settings, COMPARED_WITH.get(name, name))[:-1]
         first_step = sum(map(self._steps, parents))
         places = np.arange(self._rows_per_step).reshape(-1, self._rows_at_once * self._data_shards)
         share = hosts.share(places.shape[1])
@@ -68,15 +66,15 @@ class Trainer:
         policy = policy_of(name, self.settings)
         task = Task(
             title=name,
-            params=model.arrays(*stage.trains),
-            loss=stage_loss(name, self.settings, model.ends.architecture.layers),
+            params=model.arrays(*stages_of(self.settings)[name].trains),
+            loss=stage_loss(name, self.settings, model.embeddings.architecture.layers),
             batch=batch,
             validate=lambda tuned: self._validate(model.holding(tuned).placed(self.mesh), policy),
             # The masks change as a stage goes on, so its losses cannot rank its weights.
             merit=lambda _: None,
             frozen=model,
         )
-        return fit(task, self._loop_settings(name), directory, self.mesh)
+        return cast(StageResult, fit(task, self._loop_settings(name), directory, self.mesh))
 
     @property
     def _data_shards(self) -> int:
@@ -113,9 +111,9 @@ class Trainer:
             validations=VALIDATIONS,
         )
 
-    def _validate(self, model: Tunable, policy: Policy) -> Record:
+    def _validate(self, model: Tunable, policy: Policy) -> dict[str, float]:
         rows = self.held_out.first_rows(VALIDATION_TOKENS)
-        thresholds = threshold_table(policy, 1, model.ends.architecture.layers)[0]
+        thresholds = threshold_table(policy, 1, model.embeddings.architecture.layers)[0]
         outcomes = (predict(model, row, thresholds[:, None, None]) for row in rows)
         loss, ratio = np.mean([(outcome.loss, outcome.skip_ratio) for outcome in outcomes], axis=0)
         return {"loss": float(loss), "skip_ratio": float(ratio)}

@@ -36,12 +36,12 @@ _GROUPS = {
 
 
 class Tunable(NamedTuple):
-    ends: EmbeddingsAndHead
+    embeddings: EmbeddingsAndHead
     layers: Layer
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Tunable":
-        return cls(decoder.ends, stacked(decoder.layers))
+        return cls(decoder.embeddings, stacked(decoder.layers))
 
     def arrays(self, *groups: Group) -> Tuned:
         """Each has a leading axis of layers."""
@@ -62,23 +62,16 @@ def training_mesh(architecture: Architecture, settings: TrainSettings) -> Mesh:
 
 
 def load_tunable(folder: Path, settings: TrainSettings, mesh: Mesh) -> Tunable:
-    ends, blocks = checkpoint.load(folder, partial(training_linear, settings), mesh)
-    decoder = Decoder(ends, [Layer(block) for block in blocks])
+    """The pretrained model in `folder`, with untrained adapters and controllers."""
+    embeddings, blocks = checkpoint.load(folder, training_linear(settings), mesh)
+    decoder = Decoder(embeddings, [Layer(block) for block in blocks])
     return Tunable.of(decoder.with_fresh_controllers(settings.bottleneck, settings.seed))
 
 
-def training_linear(
-    settings: TrainSettings, name: str, weight: Array, bias: Array | None
-) -> Linear:
-    return trainable_linear(
-        name,
-        weight,
-        bias,
-        tuning=settings.tuning,
-        precision=settings.train_precision,
-        rank=settings.rank,
-        seed=settings.seed,
-    )
+def training_linear(s: TrainSettings) -> checkpoint.MakeLinear:
+    """Makes each linear layer in the form that these settings train."""
+    tuning, precision = s.tuning, s.train_precision
+    return partial(trainable_linear, tuning=tuning, precision=precision, rank=s.rank, seed=s.seed)
 
 
 def tuned_linear(
@@ -94,6 +87,7 @@ def tuned_linear(
 
 
 def with_tuned_controllers(decoder: Decoder, tuned: Tuned, bottleneck: int) -> Decoder:
+    """`decoder` with the controllers that `tuned` holds, if it holds any."""
     if not any(name.startswith("controller.") for name in tuned):
         return decoder
 

@@ -11,7 +11,7 @@ from runkit import backend
 from skipnet.transformer.architecture import Architecture, Rotary
 from skipnet.transformer.layers import batch_invariance
 from skipnet.transformer.layers.dropout import Dropout, no_dropout
-from skipnet.transformer.layers.positions import Turn, alibi, rotate, turn_at
+from skipnet.transformer.layers.positions import CosSin, alibi, rope_at, rotate
 
 SHARED = 0
 """The segment that every other segment of its row can see."""
@@ -34,16 +34,15 @@ class Placement(NamedTuple):
     """A row sees the slots of the past that lie before its first position."""
     segments: Int[Array, "rows tokens"] | None
     """Of examples packed into one row, which do not see each other."""
-    turn: Turn | None
+    rope: CosSin | None
 
     @classmethod
     def at(
         cls, architecture: Architecture, positions: Array, segments: Array | None = None
     ) -> "Placement":
         kind = architecture.positions
-        return cls(
-            positions, segments, turn_at(kind, positions) if isinstance(kind, Rotary) else None
-        )
+        rope = rope_at(kind, positions) if isinstance(kind, Rotary) else None
+        return cls(positions, segments, rope)
 
 
 def attend(
@@ -65,8 +64,8 @@ def attend(
     parts = projected.reshape(rows, tokens, architecture.kv_heads, -1, architecture.head_width)
     parts = parts.transpose(0, 2, 3, 1, 4)
     queries, keys, values = parts[:, :, :-2], parts[:, :, -2], parts[:, :, -1]
-    if placement.turn is not None:
-        queries, keys = rotate(queries, placement.turn), rotate(keys, placement.turn)
+    if placement.rope is not None:
+        queries, keys = rotate(queries, placement.rope), rotate(keys, placement.rope)
     own = KeysValues(keys, values)
     if stand_in is not None:
         share, others = stand_in[0][:, None, :, None], stand_in[1]

@@ -28,10 +28,10 @@ def hadamard(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
 
 @jax.jit
 def quantise(x: Float[Array, "... width"]) -> tuple[Int8[Array, "... width"], Float[Array, "..."]]:
-    """Rotated rows as integers, and the value of one unit in each."""
+    """Rotated rows as integers, and the scale of each."""
     rotated = hadamard(x.astype(jnp.float32))
-    unit = jnp.abs(rotated).max(axis=-1, initial=1e-30) / 127
-    return jnp.round(rotated * (1 / unit)[..., None]).astype(jnp.int8), unit
+    scale = jnp.abs(rotated).max(axis=-1, initial=1e-30) / 127
+    return jnp.round(rotated * (1 / scale)[..., None]).astype(jnp.int8), scale
 
 
 class Int8Linear(Linear):
@@ -39,16 +39,16 @@ class Int8Linear(Linear):
 
     def __init__(self, weight: Float[Array, "outputs inputs"], bias: Array | None) -> None:
         super().__init__(bias)
-        integers, unit = quantise(weight)
+        integers, scale = quantise(weight)
         self.weight = nnx.Variable(integers)
-        self.unit = nnx.Variable(unit)
+        self.scale = nnx.Variable(scale)
 
     def multiply(self, x: Array) -> Array:
-        integers, unit = quantise(x)
-        return product(integers, self.weight[...], jnp.int32) * unit[..., None] * self.unit[...]
+        integers, scale = quantise(x)
+        return product(integers, self.weight[...], jnp.int32) * scale[..., None] * self.scale[...]
 
     def rows(self, outputs: Array | slice) -> Array:
-        return hadamard(self.weight[...][outputs] * self.unit[...][outputs][..., None])
+        return hadamard(self.weight[...][outputs] * self.scale[...][outputs][..., None])
 
 
 class Int8Table(Linear):

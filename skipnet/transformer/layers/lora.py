@@ -37,18 +37,18 @@ class FrozenLinear(Linear):
         self.forward, self.transposed = forward, transposed
 
     def multiply(self, x: Array) -> Array:
-        return _through(x, self.forward, self.transposed)
+        return _frozen_matmul(x, self.forward, self.transposed)
 
     def rows(self, outputs: Array | slice) -> Array:
         return self.forward.rows(outputs)
 
 
 @jax.custom_vjp
-def _through(x: Array, forward: Linear, transposed: Linear) -> Array:
+def _frozen_matmul(x: Array, forward: Linear, transposed: Linear) -> Array:
     return forward(x)
 
 
-_through.defvjp(
+_frozen_matmul.defvjp(
     lambda x, forward, transposed: (forward(x), transposed),
     lambda transposed, gradient: (transposed(gradient), None, None),
 )

@@ -13,7 +13,7 @@ from pydantic import PositiveFloat
 from skipnet.transformer.architecture import Rotary
 from skipnet.transformer.config_file import ConfigFile
 
-type Turn = tuple[Float[Array, "rows tokens half_head"], Float[Array, "rows tokens half_head"]]
+type CosSin = tuple[Float[Array, "rows tokens half_head"], Float[Array, "rows tokens half_head"]]
 _Scaling = Literal["default", "dynamic", "linear", "llama3", "yarn"]
 
 
@@ -46,13 +46,14 @@ def read_rotary(config: ConfigFile, head_width: int, window: int) -> Rotary:
     return Rotary(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), gain)
 
 
-def turn_at(rotary: Rotary, positions: Int[Array, "rows tokens"]) -> Turn:
+def rope_at(rotary: Rotary, positions: Int[Array, "rows tokens"]) -> CosSin:
+    """The cosines and sines by which RoPE rotates the queries and keys at these positions."""
     angles = positions[..., None] * np.array(rotary.frequencies, np.float32)
     return rotary.gain * jnp.cos(angles), rotary.gain * jnp.sin(angles)
 
 
-def rotate(x: Float[Array, "rows heads ... tokens head"], turn: Turn) -> Array:
-    cos, sin = (jnp.expand_dims(part, range(1, x.ndim - 2)) for part in turn)
+def rotate(x: Float[Array, "rows heads ... tokens head"], rope: CosSin) -> Array:
+    cos, sin = (jnp.expand_dims(part, range(1, x.ndim - 2)) for part in rope)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

@@ -27,6 +27,7 @@ _BODY_PREFIX = re.compile(r"^(distilbert\.)?((model|transformer)\.)?")
 
 
 def family_of(folder: Path, causal: bool = True) -> Family:
+    """The architecture and tensor names that the folder's config.json describes."""
     path = folder / "config.json"
     return read_family(ConfigFile(read_json(path), path), causal)
 
@@ -39,25 +40,22 @@ def checked_folder(name: str | Path, causal: bool = True) -> Path:
 def load(
     folder: Path, make_linear: MakeLinear, mesh: Mesh, causal: bool = True
 ) -> tuple[EmbeddingsAndHead, list[Block]]:
+    """The folder's model on `mesh`. A missing or unmatched tensor is a `UserError`."""
     family = family_of(folder, causal)
     architecture = family.architecture
     weights = _Checkpoint(folder, family, make_linear, mesh)
-    ends = EmbeddingsAndHead(architecture, weights)
+    embeddings = EmbeddingsAndHead(architecture, weights)
     blocks = [Block(architecture, weights, index) for index in range(architecture.layers)]
     weights.finish()
-    return ends, blocks
+    return embeddings, blocks
 
 
 class _Checkpoint:
     """Converts each tensor as it is read, so the model is never held in two forms."""
 
     def __init__(self, folder: Path, family: Family, make_linear: MakeLinear, mesh: Mesh) -> None:
-        self._folder, self._family, self._make_linear, self._mesh = (
-            folder,
-            family,
-            make_linear,
-            mesh,
-        )
+        self._folder, self._family = folder, family
+        self._make_linear, self._mesh = make_linear, mesh
         self._tensors = Tensors(folder)
         self._names = {_BODY_PREFIX.sub("", name): name for name in self._tensors.files}
         self._unread = {name for name in self._names if not re.fullmatch(family.unused, name)}

@@ -14,6 +14,7 @@ from skipnet.transformer.layers.block import ACTIVATIONS, gate_run
 from skipnet.transformer.layers.positions import read_rotary
 
 _Activation = Literal[tuple(ACTIVATIONS)]  # type: ignore[valid-type]
+type _Modules = dict[str, str | Stored]
 
 
 class Stored(NamedTuple):
@@ -26,7 +27,7 @@ class Stored(NamedTuple):
 
 class Family(NamedTuple):
     architecture: Architecture
-    modules: dict[str, str | Stored]
+    modules: _Modules
     unused: str = r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)"
     """Matches the tensors that we compute again or have no use for."""
 
@@ -83,21 +84,19 @@ def _gpt2(config: ConfigFile) -> Family:
     def transposed(name: str) -> Stored:
         return Stored((name,), lambda _, tensor: tensor.T)
 
-    return Family(
-        architecture,
-        {
-            "embedding": "wte",
-            "positions": "wpe",
-            "attention_norm": "h.{}.ln_1",
-            "qkv": Stored(("h.{}.attn.c_attn",), qkv),
-            "out": transposed("h.{}.attn.c_proj"),
-            "mlp_norm": "h.{}.ln_2",
-            "up": transposed("h.{}.mlp.c_fc"),
-            "down": transposed("h.{}.mlp.c_proj"),
-            "norm": "ln_f",
-            "head": "lm_head",
-        },
-    )
+    modules: _Modules = {
+        "embedding": "wte",
+        "positions": "wpe",
+        "attention_norm": "h.{}.ln_1",
+        "qkv": Stored(("h.{}.attn.c_attn",), qkv),
+        "out": transposed("h.{}.attn.c_proj"),
+        "mlp_norm": "h.{}.ln_2",
+        "up": transposed("h.{}.mlp.c_fc"),
+        "down": transposed("h.{}.mlp.c_proj"),
+        "norm": "ln_f",
+        "head": "lm_head",
+    }
+    return Family(architecture, modules)
 
 
 def _opt(config: ConfigFile) -> Family:
@@ -120,24 +119,22 @@ def _opt(config: ConfigFile) -> Family:
         tied_head=config.flag("tie_word_embeddings", True),
     )
     block = "decoder.layers.{}."
-    return Family(
-        architecture,
-        {
-            "embedding": "decoder.embed_tokens",
-            # OPT counts positions from 2.
-            "positions": Stored(("decoder.embed_positions",), lambda _, table: table[2:]),
-            "widen": "decoder.project_in",
-            "attention_norm": block + "self_attn_layer_norm",
-            "qkv": _fused(heads, *(f"{block}self_attn.{part}_proj" for part in "qkv")),
-            "out": block + "self_attn.out_proj",
-            "mlp_norm": block + "final_layer_norm",
-            "up": block + "fc1",
-            "down": block + "fc2",
-            "norm": "decoder.final_layer_norm",
-            "narrow": "decoder.project_out",
-            "head": "lm_head",
-        },
-    )
+    modules: _Modules = {
+        "embedding": "decoder.embed_tokens",
+        # OPT counts positions from 2.
+        "positions": Stored(("decoder.embed_positions",), lambda _, table: table[2:]),
+        "widen": "decoder.project_in",
+        "attention_norm": block + "self_attn_layer_norm",
+        "qkv": _fused(heads, *(f"{block}self_attn.{part}_proj" for part in "qkv")),
+        "out": block + "self_attn.out_proj",
+        "mlp_norm": block + "final_layer_norm",
+        "up": block + "fc1",
+        "down": block + "fc2",
+        "norm": "decoder.final_layer_norm",
+        "narrow": "decoder.project_out",
+        "head": "lm_head",
+    }
+    return Family(architecture, modules)
 
 
 def _falcon(config: ConfigFile) -> Family:
@@ -167,20 +164,18 @@ def _falcon(config: ConfigFile) -> Family:
         mlp_bias=bias,
         tied_head=config.flag("tie_word_embeddings", True),
     )
-    return Family(
-        architecture,
-        {
-            "embedding": "word_embeddings",
-            "attention_norm": "h.{}.ln_attn" if two_norms else "h.{}.input_layernorm",
-            "qkv": "h.{}.self_attention.query_key_value",
-            "out": "h.{}.self_attention.dense",
-            "mlp_norm": "h.{}.ln_mlp" if two_norms else "h.{}.post_attention_layernorm",
-            "up": "h.{}.mlp.dense_h_to_4h",
-            "down": "h.{}.mlp.dense_4h_to_h",
-            "norm": "ln_f",
-            "head": "lm_head",
-        },
-    )
+    modules: _Modules = {
+        "embedding": "word_embeddings",
+        "attention_norm": "h.{}.ln_attn" if two_norms else "h.{}.input_layernorm",
+        "qkv": "h.{}.self_attention.query_key_value",
+        "out": "h.{}.self_attention.dense",
+        "mlp_norm": "h.{}.ln_mlp" if two_norms else "h.{}.post_attention_layernorm",
+        "up": "h.{}.mlp.dense_h_to_4h",
+        "down": "h.{}.mlp.dense_4h_to_h",
+        "norm": "ln_f",
+        "head": "lm_head",
+    }
+    return Family(architecture, modules)
 
 
 def _llama(config: ConfigFile) -> Family:
@@ -204,20 +199,18 @@ def _llama(config: ConfigFile) -> Family:
     )
     block = "layers.{}."
     runs = architecture.mlp_width // gate_run(architecture.mlp_width)
-    return Family(
-        architecture,
-        {
-            "embedding": "embed_tokens",
-            "attention_norm": block + "input_layernorm",
-            "qkv": _fused(architecture.kv_heads, *(f"{block}self_attn.{p}_proj" for p in "qkv")),
-            "out": block + "self_attn.o_proj",
-            "mlp_norm": block + "post_attention_layernorm",
-            "up": _fused(runs, block + "mlp.gate_proj", block + "mlp.up_proj"),
-            "down": block + "mlp.down_proj",
-            "norm": "norm",
-            "head": "lm_head",
-        },
-    )
+    modules: _Modules = {
+        "embedding": "embed_tokens",
+        "attention_norm": block + "input_layernorm",
+        "qkv": _fused(architecture.kv_heads, *(f"{block}self_attn.{p}_proj" for p in "qkv")),
+        "out": block + "self_attn.o_proj",
+        "mlp_norm": block + "post_attention_layernorm",
+        "up": _fused(runs, block + "mlp.gate_proj", block + "mlp.up_proj"),
+        "down": block + "mlp.down_proj",
+        "norm": "norm",
+        "head": "lm_head",
+    }
+    return Family(architecture, modules)
 
 
 def _distilbert(config: ConfigFile) -> Family:
@@ -241,21 +234,19 @@ def _distilbert(config: ConfigFile) -> Family:
         tied_head=True,
     )
     block = "layer.{}."
-    return Family(
-        architecture,
-        {
-            "embedding": "embeddings.word_embeddings",
-            "positions": "embeddings.position_embeddings",
-            "embedding_norm": "embeddings.LayerNorm",
-            "qkv": _fused(heads, *(f"{block}attention.{part}_lin" for part in "qkv")),
-            "out": block + "attention.out_lin",
-            "attention_norm": block + "sa_layer_norm",
-            "up": block + "ffn.lin1",
-            "down": block + "ffn.lin2",
-            "mlp_norm": block + "output_layer_norm",
-        },
-        unused=r"(vocab_(transform|layer_norm|projector)|(pre_)?classifier|qa_outputs)\.\w+",
-    )
+    modules: _Modules = {
+        "embedding": "embeddings.word_embeddings",
+        "positions": "embeddings.position_embeddings",
+        "embedding_norm": "embeddings.LayerNorm",
+        "qkv": _fused(heads, *(f"{block}attention.{part}_lin" for part in "qkv")),
+        "out": block + "attention.out_lin",
+        "attention_norm": block + "sa_layer_norm",
+        "up": block + "ffn.lin1",
+        "down": block + "ffn.lin2",
+        "mlp_norm": block + "output_layer_norm",
+    }
+    unused = r"(vocab_(transform|layer_norm|projector)|(pre_)?classifier|qa_outputs)\.\w+"
+    return Family(architecture, modules, unused)
 
 
 def _fused(groups: int, *names: str) -> Stored:
@@ -269,22 +260,13 @@ def _interleave(groups: int, *tensors: np.ndarray) -> np.ndarray:
     return joined.reshape(-1, *rest)
 
 
-_DECODERS: dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]] = {
+type _Readers = dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]]
+_DECODERS: _Readers = {
     "gpt2": (_gpt2, ("GPT2LMHeadModel",)),
     "opt": (_opt, ("OPTForCausalLM",)),
     "falcon": (_falcon, ("FalconForCausalLM",)),
     "llama": (_llama, ("LlamaForCausalLM", "LLaMAForCausalLM")),
 }
-_ENCODERS: dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]] = {
-    "distilbert": (
-        _distilbert,
-        (
-            "DistilBertModel",
-            "DistilBertForMaskedLM",
-            "DistilBertForMultipleChoice",
-            "DistilBertForQuestionAnswering",
-            "DistilBertForSequenceClassification",
-            "DistilBertForTokenClassification",
-        ),
-    )
-}
+_BERT_HEADS = "MaskedLM MultipleChoice QuestionAnswering SequenceClassification TokenClassification"
+_BERT_CLASSES = "DistilBertModel", *(f"DistilBertFor{head}" for head in _BERT_HEADS.split())
+_ENCODERS: _Readers = {"distilbert": (_distilbert, _BERT_CLASSES)}

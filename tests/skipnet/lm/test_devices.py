@@ -131,7 +131,7 @@ def test_decoding_lowers_for_eight_accelerators(two_layers_of_7b, precision):
 )
 def test_training_lowers_for_eight_accelerators(two_layers_of_7b, stage, tuning):
     settings, loop = TrainSettings(tuning=tuning, rematerialise=tuning == "qlora"), LoopSettings()
-    make_linear, trains = partial(training_linear, settings), stages_of(settings)[stage].trains
+    make_linear, trains = training_linear(settings), stages_of(settings)[stage].trains
     model = on_the_slice(lambda: Tunable.of(blank_decoder(two_layers_of_7b, make_linear)))
     state = jax.eval_shape(lambda model: initial_state(model.arrays(*trains), loop), model)
     rows = Packer([Encoded(Prompt((), (0,) * 16), (0,) * 16)], 32, 0).rows(range(2))

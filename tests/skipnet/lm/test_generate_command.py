@@ -49,25 +49,30 @@ def test_a_picture_may_not_replace_the_prompt_or_be_a_url(tiny_folder, tmp_path,
     monkeypatch.chdir(tmp_path)
     (prompt := tmp_path / "logo.svg").write_text("<svg/>")
     source, decoding = ModelFlags(model=str(tiny_folder)), DecodeSettings(max_new_tokens=1)
-    for picture, message in [(prompt, "is an input"), (Path("gs://bucket/a.png"), "URL")]:
+    for picture, message in [(prompt, "is an input"), (Path("unknown://x/a.png"), "URL")]:
         with pytest.raises(UserError, match=message):
             main(Flags(source=source, decoding=decoding, prompt_file=[prompt], picture=picture))
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("prompt", "flags", "message"),
     [
-        (["--prompt", ""], "the prompt is empty"),
-        (["--prompt", "x" * 300], "context window of 256"),
-        (["--prompt", "a", "--skip", "0.5"], "--policy none does not use --skip"),
-        (["--prompt", "a", "--policy", "static"], "--policy static needs --skip"),
+        ("", {}, "the prompt is empty"),
+        ("a", {"skip": 0.5}, "--policy none does not use --skip"),
+        ("a", {"policy": "static"}, "--policy static needs --skip"),
     ],
 )
-def test_a_mistake_exits_2_with_one_line(tiny_folder, flags, message):
-    done = generate("--model", tiny_folder, *flags)
+def test_a_mistake_is_named(tiny_folder, prompt, flags, message):
+    source = ModelFlags(model=str(tiny_folder), **flags)
+    with pytest.raises(UserError, match=message):
+        main(Flags(source=source, decoding=DecodeSettings(), prompt=[prompt]))
+
+
+def test_a_mistake_exits_2_with_one_line(tiny_folder):
+    done = generate("--model", tiny_folder, "--prompt", "x" * 300)
     assert (done.returncode, done.stdout) == (2, "")
     [line] = done.stderr.splitlines()
-    assert message in line
+    assert "context window of 256" in line
 
 
 def test_a_model_that_the_hub_lacks_is_named(tmp_path):

@@ -13,7 +13,7 @@ from skipnet.lm.decoding.engine import Engine
 from skipnet.lm.decoding.prefill import last_states
 from skipnet.lm.decoding.prompts import Prompt, batch_of
 from skipnet.lm.decoding.step import step
-from skipnet.lm.model.teacher_forcing import Rows, forced_pass, stacked
+from skipnet.lm.model.teacher_forcing import Rows, stacked, teacher_forced_pass
 from skipnet.transformer.policies import RUN, SKIP, threshold_table
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny, with_random_controllers
 
@@ -42,8 +42,11 @@ def forced(model, prompt, written, policy):
     )
     thresholds = threshold_table(policy, len(written) + 1, LAYERS)[passes].T[:, None]
     decoder = model.engine.decoder
-    trace = jax.jit(forced_pass)(
-        decoder.ends, stacked(decoder.layers), Rows(*(np.int32([x]) for x in rows)), thresholds
+    trace = jax.jit(teacher_forced_pass)(
+        decoder.embeddings,
+        stacked(decoder.layers),
+        Rows(*(np.int32([x]) for x in rows)),
+        thresholds,
     )
     return decoder.logits(trace.states[0, last:]), trace.skipped[:, 0, last:].T
 

@@ -2,10 +2,16 @@ import jax
 import numpy as np
 import pytest
 import scipy.linalg
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
-from skipnet.transformer.layers.int8 import Int8Linear, Int8Table, hadamard
+from skipnet.transformer.layers.int8 import Int8Linear, Int8Table, hadamard, quantise
 from skipnet.transformer.layers.linear import FloatLinear, product
 from skipnet.transformer.layers.lora import NF4_LEVELS, LoraLinear, Nf4Linear, merged
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=30)
+WEIGHTS = arrays(np.float32, (3, 128), elements=st.floats(-(2**20), 2**20, width=32))
 
 
 def normal(*shape, seed=0):
@@ -47,16 +53,33 @@ def test_an_int8_head_survives_a_huge_input_on_a_constant_column():
     assert relative_error(head.rows(np.arange(5)), table[:5]) < 0.01
 
 
-def test_nf4_has_the_published_levels_and_rounds_to_the_nearest():
+@seeded
+@given(WEIGHTS)
+def test_int8_is_within_half_a_step_and_each_row_uses_the_whole_range(weight):
+    integers, scales = map(np.asarray, quantise(weight))
+    rotated = np.asarray(hadamard(weight))
+    assert (abs(integers * scales[:, None] - rotated) <= 0.501 * scales[:, None]).all()
+    assert (abs(integers.astype(int)).max(1) == 127)[abs(rotated).max(1) > 1e-20].all()
+    error = np.asarray(Int8Linear(weight, None).rows(slice(None)), float) - weight
+    assert (np.linalg.norm(error, axis=1) <= 0.501 * scales * np.sqrt(128)).all()
+
+
+def test_nf4_has_the_published_levels():
     # Appendix E of Dettmers et al. 2023.
     np.testing.assert_allclose(
         NF4_LEVELS[[0, 1, 7, 8, 14]], [-1, -0.6961928, 0, 0.0795803, 0.7229568], atol=1e-6
     )
-    weight = normal(6, 128)
+
+
+@seeded
+@given(WEIGHTS)
+def test_nf4_rounds_to_the_nearest_level_of_its_block(weight):
     layer = Nf4Linear(weight, None)
-    options = np.repeat(layer.scales[...].astype(np.float32), 64, axis=1)[..., None] * NF4_LEVELS
-    nearest = np.abs(options - weight[..., None]).min(-1)
-    np.testing.assert_allclose(np.abs(layer.rows(slice(None)) - weight), nearest, atol=1e-6)
+    scales = np.asarray(layer.scales[...], np.float32)
+    np.testing.assert_allclose(scales, abs(weight).reshape(3, 2, 64).max(-1), 2**-8, 2e-30)
+    scales = np.repeat(scales, 64, axis=1)
+    nearest = abs(scales[..., None] * NF4_LEVELS - weight[..., None]).min(-1)
+    assert (abs(layer.rows(slice(None)) - weight) <= nearest + 1e-6 * scales).all()
     assert layer.codes[...].nbytes == weight.size / 2
 
 

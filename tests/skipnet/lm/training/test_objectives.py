@@ -23,22 +23,6 @@ def examples_of(lengths, prefix=(1, 2, 3)):
     return [Encoded(p, p.rest[::-1][:3]) for p in random_prompts(lengths, prefix)]
 
 
-def test_an_epoch_holds_each_example_once_and_a_row_one_prefix():
-    examples = examples_of(range(1, 20)) + examples_of(range(1, 9), prefix=(4,))
-    packer = Packer(examples, 48, seed=0)
-    for epoch in (0, 1):
-        packed = packer.rows(epoch * packer.rows_per_epoch + np.arange(packer.rows_per_epoch))
-        found = [
-            (*tokens[segments == 0], *tokens[segments == segment])
-            for tokens, segments in zip(packed.rows.tokens, packed.rows.segments, strict=True)
-            for segment in range(1, segments.max() + 1)
-        ]
-        assert sorted(found) == sorted(
-            (*e.prompt.prefix, *e.prompt.rest, *e.answer[:-1]) for e in examples
-        )
-    assert packer.rows_per_epoch < len(examples) / 2
-
-
 def test_packed_examples_do_not_see_each_other(controlled):
     model, examples = Tunable.of(controlled.engine.decoder), examples_of([5, 3, 8])
 

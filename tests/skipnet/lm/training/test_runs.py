@@ -96,7 +96,7 @@ def test_a_moved_run_resumes_at_its_unfinished_stage(toy_run, tiny_folder, toy_d
     with pytest.raises(UserError, match="--stages joint"):
         TrainedRun.open(moved).model("joint")
     again = train_toy(
-        TOY, tiny_folder, toy_data, moved, choice=ChoiceSettings(precision="float32", tolerance=1)
+        TOY, tiny_folder, toy_data, moved, choice=ChoiceSettings(precision="float32", tolerance=100)
     )
     for name, array in toy_run.tuned("joint").items():
         np.testing.assert_array_equal(again.tuned("joint")[name], array)
@@ -145,6 +145,19 @@ def test_candidates_are_measured_again_once_they_are_stale(
         assert not measures_again()
 
 
+def test_an_older_run_resumes_without_training_again(copied, tiny_folder, toy_data, monkeypatch):
+    settings = dict(TrainedRun.open(copied).directory.description["settings"])
+    del settings["similarity"]
+    edit(copied / "run.json", settings=settings)
+    edit(copied / "stages/calibrate/summary.json", seconds=...)
+    edit(copied / "summary.json", choice={"tolerance": 0.03, "precision": "float32"})
+    assert TrainedRun.open(copied).choice.precision == "float32"
+    candidates = TrainedRun.open(copied).summary["candidates"]
+    monkeypatch.setattr("skipnet.lm.runs.pipeline.measure_candidates", lambda *_: candidates)
+    monkeypatch.setattr("skipnet.lm.runs.pipeline.Trainer", None)
+    assert train_toy(TOY, tiny_folder, toy_data, copied).choice.tolerance == 1
+
+
 @pytest.mark.parametrize(
     ("file", "changes"),
     [
@@ -191,12 +204,13 @@ def test_another_base_model_is_refused(toy_run, tmp_path):
         TrainedRun.open(toy_run.directory.path, str(tmp_path)).model()
 
 
-def test_the_choice_is_the_fastest_that_keeps_every_task():
-    scores = [(90, 50), (89.2, 49.6), (95, 40), (80, 50)]
+def test_the_choice_is_the_fastest_that_keeps_every_task_within_the_points_given():
+    # The second task is a Matthews correlation, which may be below zero.
+    scores = [(64.4, -2), (63.4, -2.5), (95, -12), (59, 0)]
     candidates = [
         {"scores": dict(enumerate(pair)), "seconds": 9 - n} for n, pair in enumerate(scores)
     ]
-    assert [fastest_within(candidates, t)["seconds"] for t in (0, 0.01, 0.15)] == [9, 8, 6]
+    assert [fastest_within(candidates, t)["seconds"] for t in (0, 0.9, 1, 6)] == [9, 9, 8, 6]
 
 
 def test_the_commands_use_the_chosen_setting(toy_run, toy_data):
@@ -205,18 +219,8 @@ def test_the_commands_use_the_chosen_setting(toy_run, toy_data):
         command("skipnet", "lm", "evaluate", "--run", run, "--data", toy_data, "--json").stdout
     )
     assert (result["score"], result["skip_ratio"]) == (expected["score"], expected["skip_ratio"])
-    done = command(
-        "skipnet",
-        "lm",
-        "generate",
-        "--run",
-        run,
-        "--prompt",
-        "abbcd",
-        "--lossless",
-        "--threshold",
-        0.5,
-    )
+    flags = "--prompt", "abbcd", "--lossless", "--threshold", 0.5
+    done = command("skipnet", "lm", "generate", "--run", run, *flags)
     assert done.stdout.strip() == "yes"
 
 

@@ -26,7 +26,7 @@ def calibrated_gates(
     model: Tunable, packer: Packer, settings: TrainSettings, classifying: bool
 ) -> tuple[Tuned, list[int]]:
     """The gates' arrays, and the least useful layers in the order in which they were dropped."""
-    layers, rows = model.ends.architecture.layers, packer.first_rows(CALIBRATION_TOKENS)
+    layers, rows = model.embeddings.architecture.layers, packer.first_rows(CALIBRATION_TOKENS)
 
     def outcomes(dropped: list[int]) -> list[Outcome]:
         thresholds = threshold_table(FixedLayers(tuple(dropped)), 1, layers).T[..., None]
@@ -35,11 +35,8 @@ def calibrated_gates(
     def predictions(dropped: list[int]) -> Array:
         return jnp.concatenate([outcome.log_probabilities for outcome in outcomes(dropped)])
 
-    biases, order, count = (
-        np.full(layers, FRESH_LOGIT, np.float32),
-        [],
-        layers_in(settings.skip, layers),
-    )
+    biases, order = np.full(layers, FRESH_LOGIT, np.float32), []
+    count = layers_in(settings.skip, layers)
     if settings.calibrate:
         considered = min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2)
         if classifying:
