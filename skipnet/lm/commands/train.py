@@ -33,8 +33,8 @@ def main(flags: Flags) -> Result:
         raise UserError("give --out, the folder for the run")
     from skipnet.lm.runs.pipeline import train
 
-    options = flags.arguments() | {"instructions": flags.instructions}
-    return dict(train(data=flags.data, out=flags.out, **options))
+    options = flags.arguments()
+    return dict(train(data=flags.data, out=flags.out, instructions=flags.instructions, **options))
 
 
 def describe(result: Result) -> str:
