@@ -12,6 +12,9 @@ from skipnet.lm.decoding import engine, step
 from skipnet.lm.decoding.decode import decode
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny, with_random_controllers
 
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="other compilers turn matmuls into library calls"
+)
 LAYERS, ROWS = 3, 2
 # No other tensor has these widths, so a matmul's operands tell which weight it reads.
 SIZES = {"hidden_size": 42, "head_dim": 6, "intermediate_size": 88, "num_hidden_layers": LAYERS}
