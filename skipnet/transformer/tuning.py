@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from runkit import backend
 from runkit.errors import UserError
 from skipnet.settings import Precision, Tuning
 from skipnet.transformer.layers.linear import FloatLinear, Linear
@@ -19,11 +20,14 @@ type Tuned = dict[str, Any]
 
 
 def arrays_named(pattern: str, modules: Any) -> Tuned:
+    """The arrays of `modules` whose names match `pattern`, in float32."""
     named = ((_name(path), leaf) for path, leaf in jax.tree.leaves_with_path(modules))
     return {name: x.astype(jnp.float32) for name, x in named if re.fullmatch(pattern, name)}
 
 
 def holding[T](modules: T, tuned: Tuned) -> T:
+    """`modules`, with the arrays that `tuned` names replaced."""
+
     def chosen(path: tuple, leaf: Array) -> Array:
         return jnp.asarray(tuned.get(_name(path), leaf), leaf.dtype)
 
@@ -40,8 +44,8 @@ def trainable_linear(
     rank: int,
     seed: int,
 ) -> Linear:
-    """With no `precision`, the fastest in which `tuning` can train."""
-    precision = precision or ("int8" if tuning == "lora" else "bfloat16")
+    """A layer in the form that `tuning` trains; by default in the back end's fastest precision."""
+    precision = precision or (backend.current().lora_precision if tuning == "lora" else "bfloat16")
     in_block = name.startswith("blocks.")
     base: Linear
     if precision == "int8":

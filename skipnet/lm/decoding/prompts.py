@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from runkit.errors import UserError
+from skipnet.transformer.layers.attention import SHORTEST_PROMPT
 from skipnet.transformer.loading.chat import Message, checked_messages, starting_with, text_of
 from skipnet.transformer.loading.tokenizer import Tokenizer
 
@@ -25,6 +26,14 @@ class Prompt(NamedTuple):
     @property
     def length(self) -> int:
         return len(self.prefix) + len(self.rest)
+
+    def check_fits(self, new_tokens: int, window: int) -> None:
+        if (room := window - self.length) < new_tokens:
+            fix = f"shorten it, or give --max-new-tokens {room}" if room > 0 else "shorten it"
+            raise UserError(
+                f"the prompt has {self.length:,} tokens, and with {new_tokens:,} new ones is past "
+                f"the model's context window of {window:,}; {fix}"
+            )
 
 
 class PromptBatch(NamedTuple):
@@ -67,16 +76,6 @@ def encode_prompt(
     return Prompt(tuple(whole[:shared]), tuple(whole[shared:]))
 
 
-def check_fits(prompt: Prompt, new_tokens: int, window: int) -> None:
-    if prompt.length + new_tokens > window:
-        room = window - prompt.length
-        fix = f"shorten it, or give --max-new-tokens {room}" if room > 0 else "shorten it"
-        raise UserError(
-            f"the prompt has {prompt.length:,} tokens, and with {new_tokens:,} new ones is past "
-            f"the model's context window of {window:,}; {fix}"
-        )
-
-
 def bucket(size: int, smallest_step: int) -> int:
     """Round up to one of four sizes per doubling, which bounds both padding and compilation."""
     step = max(smallest_step, 2 ** (size - 1).bit_length() // 8)
@@ -86,7 +85,7 @@ def bucket(size: int, smallest_step: int) -> int:
 def batch_of(prompts: Sequence[Prompt], rows: int | None = None) -> PromptBatch:
     lengths = np.zeros(rows or len(prompts), np.int32)
     lengths[: len(prompts)] = [len(prompt.rest) for prompt in prompts]
-    tokens = np.zeros((len(lengths), bucket(int(lengths.max()), 8)), np.int32)
+    tokens = np.zeros((len(lengths), bucket(int(lengths.max()), SHORTEST_PROMPT)), np.int32)
     for row, prompt in zip(tokens, prompts, strict=False):
         row[: len(prompt.rest)] = prompt.rest
     return PromptBatch(prompts[0].prefix, tokens, lengths)

@@ -12,11 +12,12 @@ from skipnet.lm.model.decoder import Decoder, Layer
 from skipnet.lm.model.teacher_forcing import stacked
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.settings import Precision, Tuning
+from skipnet.transformer.architecture import Architecture
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
 from skipnet.transformer.layers.linear import Linear
 from skipnet.transformer.loading import checkpoint
 from skipnet.transformer.precision import linear_in
-from skipnet.transformer.sharding import module_shardings
+from skipnet.transformer.sharding import model_mesh, module_shardings
 from skipnet.transformer.tuning import (
     Tuned,
     arrays_named,
@@ -35,12 +36,12 @@ _GROUPS = {
 
 
 class Tunable(NamedTuple):
-    ends: EmbeddingsAndHead
+    embeddings: EmbeddingsAndHead
     layers: Layer
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Tunable":
-        return cls(decoder.ends, stacked(decoder.layers))
+        return cls(decoder.embeddings, stacked(decoder.layers))
 
     def arrays(self, *groups: Group) -> Tuned:
         """Each has a leading axis of layers."""
@@ -54,24 +55,23 @@ class Tunable(NamedTuple):
         return jax.device_put(self, module_shardings(mesh, self))
 
 
+def training_mesh(architecture: Architecture, settings: TrainSettings) -> Mesh:
+    """For the frozen weights. int8 keeps a transposed copy, so it takes as much as bfloat16."""
+    each = 4 if settings.train_precision == "float32" else 2
+    return model_mesh(architecture.parameters * (4.25 / 8 if settings.tuning == "qlora" else each))
+
+
 def load_tunable(folder: Path, settings: TrainSettings, mesh: Mesh) -> Tunable:
-    ends, blocks = checkpoint.load(folder, partial(training_linear, settings), mesh)
-    decoder = Decoder(ends, [Layer(block) for block in blocks])
+    """The pretrained model in `folder`, with untrained adapters and controllers."""
+    embeddings, blocks = checkpoint.load(folder, training_linear(settings), mesh)
+    decoder = Decoder(embeddings, [Layer(block) for block in blocks])
     return Tunable.of(decoder.with_fresh_controllers(settings.bottleneck, settings.seed))
 
 
-def training_linear(
-    settings: TrainSettings, name: str, weight: Array, bias: Array | None
-) -> Linear:
-    return trainable_linear(
-        name,
-        weight,
-        bias,
-        tuning=settings.tuning,
-        precision=settings.train_precision,
-        rank=settings.rank,
-        seed=settings.seed,
-    )
+def training_linear(s: TrainSettings) -> checkpoint.MakeLinear:
+    """Makes each linear layer in the form that these settings train."""
+    tuning, precision = s.tuning, s.train_precision
+    return partial(trainable_linear, tuning=tuning, precision=precision, rank=s.rank, seed=s.seed)
 
 
 def tuned_linear(
@@ -87,6 +87,7 @@ def tuned_linear(
 
 
 def with_tuned_controllers(decoder: Decoder, tuned: Tuned, bottleneck: int) -> Decoder:
+    """`decoder` with the controllers that `tuned` holds, if it holds any."""
     if not any(name.startswith("controller.") for name in tuned):
         return decoder
 

@@ -22,7 +22,9 @@ def test_the_notebook_trains_evaluates_and_reports(tiny_folder, short_sst2, tmp_
     assert "image/png" in notebook.cells[8].outputs[-1].data
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("lm_*.toml")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "configs").rglob("lm_*.toml")), ids=lambda p: p.stem
+)
 def test_recipes_name_known_settings_and_tasks(path):
     settings = load_recipe(path)["settings"]
     assert [task_named(name).name for name in settings.task] == list(settings.task) != []
