@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
 
 from runkit.errors import UserError
 from runkit.storage.files import read_text
@@ -59,7 +58,7 @@ def defaults_of(kind: type) -> dict[str, Any]:
         f.name: f.default_factory() if callable(f.default_factory) else f.default
         for f in fields(kind)
     }
-    return to_jsonable_python({name: x for name, x in found.items() if x is not MISSING})
+    return as_plain({name: x for name, x in found.items() if x is not MISSING})
 
 
 def checked[T](settings: T) -> T:

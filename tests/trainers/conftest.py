@@ -17,6 +17,8 @@ class Trainer:
     """A command that reads a run, up to its --run."""
     rate_flag: str
     weights_file: str
+    trained_prefix: str = ""
+    """Of the names, in that file, of the weights that gradients change."""
 
     def start(self, out, *flags, **options):
         return start(*self.line, "--out", out, *flags, **options)
@@ -24,9 +26,9 @@ class Trainer:
     def run(self, out, *flags, **options):
         return finished(self.start(out, *flags, **options))
 
-    def weights(self, out):
+    def weights(self, out, prefix=""):
         arrays = load_file(Path(out, self.weights_file))
-        return np.concatenate([arrays[name].ravel() for name in sorted(arrays)])
+        return np.concatenate([arrays[x].ravel() for x in sorted(arrays) if x.startswith(prefix)])
 
 
 def tpu_perf(fixture):
@@ -80,6 +82,7 @@ def essays(fixture):
         ["skipnet", "essays", "evaluate", *data],
         "--learning-rate",
         "best.safetensors",
+        "tuned/",
     )
 
 

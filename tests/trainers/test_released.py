@@ -35,4 +35,5 @@ def test_a_released_run_opens_resumes_and_gives_the_same_answers(trainer, releas
     assert expected and answers(trainer, whole, **AS_USERS_RUN) == pytest.approx(expected, abs=1e-4)
     assert (done := trainer.run(cut, **AS_USERS_RUN)).returncode == 0, done.stderr
     assert "resuming" in done.stderr
-    np.testing.assert_allclose(trainer.weights(cut), trainer.weights(whole), atol=3e-3, rtol=1e-3)
+    resumed, straight = (trainer.weights(run, trainer.trained_prefix) for run in (cut, whole))
+    np.testing.assert_allclose(resumed, straight, atol=3e-3, rtol=1e-3)

@@ -144,7 +144,7 @@ def train_module(
     with RunDirectory.claim(path, SYSTEM, description, defaults=defaults, extend=extend) as run:
         summary = run.once(trained)
         nnx.update(module, jax.device_put(run.best_params(params)))
-    return summary | {"run": str(out)}
+    return summary | {"run": str(path)}
 
 
 def score_split(

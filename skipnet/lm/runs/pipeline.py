@@ -105,7 +105,7 @@ def train(
                 run.stage(name).once(functools.partial(train_stage, name))
                 run.stage(name).drop_training_state(keep_best=True)
         loaded.cache_clear()
-        return {"run": str(out), **_choose(run, corpus, choice)}
+        return {"run": str(path), **_choose(run, corpus, choice)}
 
 
 @on_leader

@@ -141,11 +141,16 @@ def _attend_chunk(
     sources = _sources(architecture.causal, slice(start, start + chunk), own, placement, past)
     flat_queries = queries.reshape(rows, kv_heads, -1, width)
     # Packed rows have one shape, but a prompt's row is padded to the longest of its batch.
-    padded, product = placement.segments is None, partial(_einsum, "bhqd,bhkd->bhqk")
-    score_of = partial(batch_invariance.scores, product) if padded else product
+    padded = placement.segments is None
+
+    def product(spec: str, x: Array, stored: Array, columns: int) -> Array:
+        plain = partial(_einsum, spec)
+        return batch_invariance.product(plain, x, stored, columns) if padded else plain(x, stored)
+
     scores = []
     for source, positions, visible in sources:
-        score = score_of(flat_queries, source.keys).reshape(rows, kv_heads, group, chunk, -1)
+        score = product("bhqd,bhkd->bhqk", flat_queries, source.keys, columns=2)
+        score = score.reshape(rows, kv_heads, group, chunk, -1)
         if architecture.positions == "alibi":
             bias = alibi(architecture.heads, positions)
             score += bias.reshape(len(bias), kv_heads, group, 1, -1)
@@ -160,7 +165,7 @@ def _attend_chunk(
         for w, (source, _, _) in zip(weights, sources, strict=True)
     )
     mixed = sum(
-        _einsum("bhqk,bhkd->bhqd", drop(weight), source.values)
+        product("bhqk,bhkd->bhqd", drop(weight), source.values, columns=3)
         for weight, (source, _, _) in zip(weights, sources, strict=True)
     )
     return jnp.reshape(mixed / total, queries.shape)

@@ -6,6 +6,7 @@ These functions keep an operation on one kind of kernel. Other back ends get the
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -13,46 +14,53 @@ from jaxtyping import Array, Float
 
 type Product = Callable[[Array, Array], Array]
 
-COLUMNS = 16
-"""A product adds each output's terms in order if it has a multiple of this many columns."""
+TILE_ROWS = 16
+"""With AVX-512, a product of fewer rows goes to another library, and a narrower one needs more."""
 
 
-def matmul(x: Float[Array, "... inputs"], weight: Float[Array, "inputs outputs"]) -> Array:
-    """`x @ weight`, where one row alone would take a kernel of its own."""
+def _columns(dtype: jnp.dtype) -> int:
+    """A product adds each output's terms in order if it has a multiple of this many columns.
 
-    def as_two_rows(x: Array, weight: Array) -> Array:
-        keep = jax.lax.optimization_barrier
-        y = keep(keep(jnp.pad(x.reshape(1, -1), [(0, 1), (0, 0)])) @ weight)
-        return y[0].reshape(*x.shape[:-1], -1)
-
-    if x.size > x.shape[-1]:
-        return x @ weight
-    return jax.lax.platform_dependent(x, weight, cpu=as_two_rows, default=jnp.matmul)
+    Float32 has a kernel for each narrower tile, and AVX-512's tiles are the widest.
+    """
+    return 64 if dtype == jnp.float32 else 16
 
 
-def scores(
-    product: Product, queries: Array, keys: Float[Array, "rows heads keys head"]
-) -> Float[Array, "rows heads queries keys"]:
-    """`product(queries, keys)`, for any number of keys."""
-    count = keys.shape[2]
+def matmul(x: Float[Array, "... inputs"], weight: Array, fewest_rows: int = 2) -> Array:
+    """`x @ weight` in float32, where fewer rows than this would take a kernel of their own."""
+    dot = partial(jnp.dot, preferred_element_type=jnp.float32)
+    rows, keep = x.size // x.shape[-1], jax.lax.optimization_barrier
 
-    def padded(queries: Array, keys: Array) -> Array:
-        more = jnp.pad(keys, [(0, 0), (0, 0), (0, -count % COLUMNS), (0, 0)])
-        return product(queries, more)[..., :count]
+    def padded(x: Array, weight: Array) -> Array:
+        y = keep(dot(keep(jnp.pad(x.reshape(rows, -1), [(0, fewest_rows - rows), (0, 0)])), weight))
+        return y[:rows].reshape(*x.shape[:-1], -1)
+
+    if rows >= fewest_rows:
+        return dot(x, weight)
+    return jax.lax.platform_dependent(x, weight, cpu=padded, default=dot)
+
+
+def product(of: Product, left: Array, right: Array, axis: int) -> Array:
+    """`of(left, right)`, whose columns come from this axis of `right`, however many there are."""
+    count, columns = right.shape[axis], _columns(right.dtype)
+
+    def padded(left: Array, right: Array) -> Array:
+        widths = [(0, -count % columns * (i == axis)) for i in range(right.ndim)]
+        return of(left, jnp.pad(right, widths))[..., :count]
 
     if count == 1:
-        return product(unfused(queries), unfused(keys))
-    if count % COLUMNS == 0:
-        return product(queries, keys)
-    return jax.lax.platform_dependent(queries, keys, cpu=padded, default=product)
+        return of(unfused(left), unfused(right))
+    if count % columns == 0:
+        return of(left, right)
+    return jax.lax.platform_dependent(left, right, cpu=padded, default=of)
 
 
 def total(weights: Float[Array, "... keys"], dtype: jnp.dtype) -> Float[Array, "... 1"]:
     """The sum over keys, which trailing zeros leave as it is. `dtype` is that of the values."""
 
     def as_product(weights: Array) -> Array:
-        ones = jax.lax.optimization_barrier(jnp.ones((weights.shape[-1], COLUMNS), dtype))
-        return jnp.dot(weights.astype(dtype), ones, preferred_element_type=jnp.float32)[..., :1]
+        ones = jax.lax.optimization_barrier(jnp.ones((weights.shape[-1], _columns(dtype)), dtype))
+        return matmul(weights.astype(dtype), ones, 4 * TILE_ROWS)[..., :1]
 
     if weights.shape[-1] == 1:
         return weights

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int8
 
+from skipnet.transformer.layers.batch_invariance import TILE_ROWS, matmul
 from skipnet.transformer.layers.linear import Linear, product
 
 ROTATION_WIDTH = 32
@@ -23,7 +24,7 @@ def hadamard(x: Float[Array, "... width"]) -> Float[Array, "... width"]:
     size = math.gcd(x.shape[-1], ROTATION_WIDTH)
     signs = (-1.0) ** np.bitwise_count(np.arange(size) & np.arange(size)[:, None])
     matrix = (signs / math.sqrt(size)).astype(np.float32)
-    return jnp.dot(x.reshape(-1, size), matrix).reshape(x.shape)
+    return matmul(x.reshape(-1, size), matrix, TILE_ROWS).reshape(x.shape)
 
 
 @jax.jit

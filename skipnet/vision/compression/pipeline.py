@@ -113,7 +113,7 @@ def compress(
         )
         stages.drop_models()
         summary.pop("superseded", None)
-        return cast(CompressResult, {"run": str(out), "onnx": str(run.onnx), **summary})
+        return cast(CompressResult, {"run": str(path), "onnx": str(run.onnx), **summary})
 
 
 @on_leader
