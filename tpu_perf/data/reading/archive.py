@@ -20,7 +20,6 @@ CHUNK_BYTES = 1 << 20
 
 _BAD_ZIP = zipfile.BadZipFile, isal_zlib.error, struct.error, NotImplementedError, OSError, EOFError
 _BAD_HEADER = tokenize.TokenError, SyntaxError, ValueError
-_DAMAGE: tuple[type[Exception], ...] = *_BAD_ZIP, *_BAD_HEADER
 
 
 class AtMost(NamedTuple):
@@ -125,7 +124,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
         raise UserError(f"{path}: no such file") from None
     except PermissionError:
         raise
-    except _DAMAGE as error:
+    except (*_BAD_ZIP, *_BAD_HEADER) as error:  # type: ignore[misc]  # isal's stub is wrong.
         raise UserError(
             f"{path}: truncated, damaged or not an .npz file ({error}); fetch it again"
         ) from None
