@@ -37,7 +37,7 @@ class RunDirectory:
     """The system's own account of the run: enough to rebuild its model."""
 
     @classmethod
-    def open(cls, path: Path, system: str) -> "RunDirectory":
+    def open(cls, path: str | Path, system: str) -> "RunDirectory":
         """A stored run of this system. Anything else at `path` is a `UserError`."""
         return cls(path := local_path(path), _description_in(path, system))
 

@@ -15,7 +15,6 @@ from runkit.cli.console import say
 from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.settings import parse
-from runkit.storage.paths import local_path
 from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.essays.data.grades import Grades, as_written
 from skipnet.essays.data.reading import ONLY_PROMPT, Essays
@@ -99,7 +98,7 @@ class Scorer:
         Raises:
             UserError: If the run is unfinished or damaged, or `model` is not the one that it used.
         """
-        directory = RunDirectory.open(local_path(run), SYSTEM)
+        directory = RunDirectory.open(run, SYSTEM)
         arrays, record = directory.best_arrays(), cast(ScorerRecord, directory.best_record())
         _check(directory.path, record, arrays)
         description, chosen = directory.description, record["chosen"]

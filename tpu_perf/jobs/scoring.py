@@ -42,7 +42,7 @@ class Ranker:
 
     @classmethod
     def load(cls, path: str | Path) -> "Ranker":
-        run = RunDirectory.open(local_path(path), SYSTEM)
+        run = RunDirectory.open(path, SYSTEM)
         settings = parse(TrainSettings, run.description["settings"], run.path / MANIFEST)
         network = Network(kind_of(settings.collection[0]), settings.model)
         params = jax.device_put(run.best_params(trainable(network.initial_params))["network"])

@@ -2,8 +2,6 @@
 
 from typing import Any, TypedDict
 
-from tpu_perf.results import Metrics
-
 
 class Rejection(TypedDict):
     config: dict[str, Any]
@@ -60,7 +58,13 @@ class Explanation(TypedDict):
     picture: str | None
 
 
-class ReplayResult(Metrics):
+class ReplayResult(TypedDict):
+    kendall_tau: float | None
+    opa: float | None
+    top1_error: float
+    top5_error: float
+    kaggle_score: float | None
+    distinct_tau: float | None
     unmeasured_tau: float | None
     measured_rows: list[int]
     scores: list[float]

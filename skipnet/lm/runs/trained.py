@@ -10,7 +10,6 @@ from runkit.distributed.hosts import on_leader
 from runkit.errors import UserError
 from runkit.settings import parse
 from runkit.storage.files import read_json, write_json
-from runkit.storage.paths import local_path
 from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.hub import same_model
 from skipnet.lm.decoding.engine import Engine
@@ -55,7 +54,7 @@ class TrainedRun:
         Raises:
             UserError: If `path` holds no run of skipnet.lm, or a damaged one.
         """
-        directory = RunDirectory.open(local_path(path), SYSTEM)
+        directory = RunDirectory.open(path, SYSTEM)
         return cls(directory, base or directory.description["model"])
 
     @cached_property

@@ -29,7 +29,7 @@ class CompressedRun:
     @classmethod
     def open(cls, path: str | Path) -> "CompressedRun":
         """Opens the run in `path`, and raises `UserError` unless it has finished."""
-        run = cls(RunDirectory.open(local_path(path), SYSTEM))
+        run = cls(RunDirectory.open(path, SYSTEM))
         if run.summary() is None:
             raise UserError(f"{path}: is unfinished; run its compress command again")
         return run

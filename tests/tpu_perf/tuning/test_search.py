@@ -71,4 +71,4 @@ def test_an_explanation_adds_up_and_is_a_runtime_only_if_trained_on_them(
 
 def test_a_replay_has_the_keys_of_its_type(layout_run, demo):
     found = replay(layout_run["run"], files_of(demo, COLLECTION, "train")[0], measurements=2)
-    assert ReplayResult.__required_keys__ <= found.keys() <= ReplayResult.__annotations__.keys()
+    assert found.keys() == ReplayResult.__required_keys__
