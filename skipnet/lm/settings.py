@@ -18,6 +18,12 @@ class DecodeSettings:
     """0 is greedy; anything higher samples."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample only from the likeliest tokens that hold this much probability."""
+    top_k: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Sample only from this many of the likeliest tokens. 0 is no limit."""
+    repetition_penalty: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
+    """Above 1, tokens of the prompt and of the text so far become less likely."""
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(max_length=16)] = ()
+    """End the text before the first of these strings."""
     seed: Annotated[int, Field(ge=0, lt=SEEDS)] | None = None
     """Makes sampling repeatable. Without it, every call draws afresh."""
     beams: Annotated[int, Field(ge=1, le=64)] = 1

@@ -21,7 +21,7 @@ from skipnet.lm.training.settings import ChoiceSettings, StageName, TrainSetting
 from skipnet.lm.training.stages import StageResult, lineage, policy_of
 from skipnet.lm.training.tunable import tuned_linear, with_tuned_controllers
 from skipnet.settings import Precision
-from skipnet.transformer.policies import Learned
+from skipnet.transformer.policies import Learned, Policy
 from skipnet.transformer.tuning import Tuned
 
 SYSTEM = "skipnet.lm"
@@ -125,7 +125,11 @@ class TrainedRun:
         engine = Engine(decoder, model.engine.mesh, precision)
         if shortlist and stage != "dense":
             engine = engine.restricted_to(self._shortlisted(engine.architecture.vocabulary))
-        return replace(model, engine=engine, policy=policy_of(stage, self.settings))
+        return replace(model, engine=engine, policy=self.policy(stage))
+
+    def policy(self, stage: StageName) -> Policy:
+        """The skip policy that a stage trained for."""
+        return policy_of(stage, self.settings)
 
     def prompt(self, model: LanguageModel, text: str, task: str | None = None) -> Prompt:
         """`text` inside the template of `task` (by default the run's own), encoded for `model`."""
