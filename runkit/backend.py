@@ -34,6 +34,8 @@ class Backend:
     """Of packed rows in training. A microbatch has at least one row."""
     prefill_tokens: int
     """The fewest that run at full speed, so that little is rounded up."""
+    free_tokens: int
+    """The most that a decoding pass can hold while it is still bound by reading the weights."""
     query_chunk: int | None
     """Chunks skip the scores that causality hides. None is `jax.nn.dot_product_attention`."""
     lora_precision: Literal["int8", "bfloat16"]
@@ -54,6 +56,7 @@ CPU = Backend(
     augmenting_threads=1,
     microbatch_tokens=1,
     prefill_tokens=128,
+    free_tokens=8,
     query_chunk=128,
     lora_precision="int8",
     encoding_tokens=1024,
@@ -74,6 +77,7 @@ ACCELERATOR = Backend(
     augmenting_threads=min(16, os.cpu_count() or 1),
     microbatch_tokens=2048,
     prefill_tokens=2048,
+    free_tokens=128,
     query_chunk=None,
     lora_precision="bfloat16",
     encoding_tokens=16384,

@@ -5,6 +5,7 @@ from runkit.cli.command import run_subcommand
 COMMANDS: dict[tuple[str, ...], str] = {
     ("lm", "generate"): "write text with a model that can skip layers",
     ("lm", "train"): "teach a model a task, and which layers it can skip",
+    ("lm", "draft"): "train a draft head, so that a model writes the same text sooner",
     ("lm", "evaluate"): "score and time a run or a model on a task",
     ("lm", "report"): "set a run beside its baselines, as a page",
     ("vision", "compress"): "prune and quantise a ResNet into an ONNX file",

@@ -1,6 +1,7 @@
 """skipnet.lm from Python."""
 
 from skipnet.lm.decoding.results import Classification, Generation
+from skipnet.lm.drafts.stored import train_draft_head
 from skipnet.lm.footprint import decoding_footprint
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.report.page import write_report
@@ -8,6 +9,7 @@ from skipnet.lm.report.picture import draw_layers
 from skipnet.lm.runs.evaluation import evaluate
 from skipnet.lm.runs.pipeline import load_recipe, train
 from skipnet.lm.runs.trained import TrainedRun
+from skipnet.lm.settings import DraftSettings
 from skipnet.lm.training.footprint import training_footprint
 from skipnet.lm.training.settings import ChoiceSettings, TrainSettings
 from skipnet.transformer.policies import (
@@ -22,6 +24,7 @@ from skipnet.transformer.policies import (
 __all__ = [
     "ChoiceSettings",
     "Classification",
+    "DraftSettings",
     "FixedLayers",
     "Generation",
     "LanguageModel",
@@ -37,6 +40,7 @@ __all__ = [
     "evaluate",
     "load_recipe",
     "train",
+    "train_draft_head",
     "training_footprint",
     "write_report",
 ]

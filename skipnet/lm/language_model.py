@@ -1,6 +1,6 @@
 """A language model as users call it: text in, text out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,15 +12,18 @@ import numpy as np
 from runkit.cli.console import progress_bar
 from runkit.errors import UserError
 from runkit.settings import parse
+from runkit.storage.rundir import RunDirectory
 from skipnet.hub import read_json
-from skipnet.lm.decoding import calibration
+from skipnet.lm.decoding import beams, calibration
 from skipnet.lm.decoding.engine import Engine
-from skipnet.lm.decoding.generation import TextStream
-from skipnet.lm.decoding.prompts import Prompt, PromptBatch, Text, batch_of, batches, encode_prompt
+from skipnet.lm.decoding.prompts import Prompt, Text, batches, bucket, by_length, encode_prompt
+from skipnet.lm.decoding.request import FeatureSink, Request, TextStream
 from skipnet.lm.decoding.results import Classification, Generation
 from skipnet.lm.decoding.sampling import streams_of
+from skipnet.lm.decoding.scheduler import WINDOW, Drafting, Scheduler
 from skipnet.lm.model.decoder import Decoder, Layer
-from skipnet.lm.settings import DecodeSettings
+from skipnet.lm.model_cache import DRAFT_SYSTEM, latest_draft_run
+from skipnet.lm.settings import MAX_DRAFT_TOKENS, DecodeSettings
 from skipnet.settings import Precision
 from skipnet.transformer.config_file import ConfigFile
 from skipnet.transformer.loading import checkpoint
@@ -28,9 +31,6 @@ from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.policies import FixedLayers, NoSkipping, Policy, layers_in
 from skipnet.transformer.precision import BYTES_PER_WEIGHT, linear_in
 from skipnet.transformer.sharding import model_mesh
-
-TOKENS_PER_WAIT = 256
-"""The device loop returns this often, so that Ctrl-C is heard."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class LanguageModel:
     tokenizer: Tokenizer
     end_tokens: tuple[int, ...]
     policy: Policy = NoSkipping()
-    verifier: Engine | None = None
+    drafts: Drafting = Drafting()
 
     @classmethod
     def load(
@@ -52,7 +52,7 @@ class LanguageModel:
         *,
         make_linear: checkpoint.MakeLinear | None = None,
     ) -> "LanguageModel":
-        """Load a pretrained model, which skips no layer.
+        """Load a pretrained model, with its draft head if the cache has one. It skips no layer.
 
         Args:
             name: A Hugging Face name or a local folder.
@@ -70,33 +70,55 @@ class LanguageModel:
             folder, make_linear or partial(linear_in, precision), mesh
         )
         decoder = Decoder(embeddings, [Layer(block) for block in blocks])
-        return cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
+        model = cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
+        cached = None if make_linear else latest_draft_run(folder)
+        return model.with_draft_head(cached) if cached else model
 
     def using(self, policy: Policy) -> "LanguageModel":
         """The same weights and compiled programs, under another skip policy."""
         return replace(self, policy=policy)
 
-    def verified_by(self, full: "LanguageModel") -> "LanguageModel":
-        """Speculative decoding: this model drafts, and the text is `full`'s with no layer skipped.
+    def drafting(self, tokens: int | None) -> "LanguageModel":
+        """The same model and text, with this many tokens drafted in each pass.
+
+        0 is none. None is the default: as many as are nearly free at the batch's size.
+        """
+        if tokens is not None and not 0 <= tokens <= MAX_DRAFT_TOKENS:
+            raise UserError(f"cannot draft {tokens} tokens; give 0 to {MAX_DRAFT_TOKENS}")
+        return replace(self, drafts=self.drafts._replace(tokens=tokens))
+
+    def with_draft_head(self, run: str | Path | RunDirectory) -> "LanguageModel":
+        """The same model and text, with drafts from the head that `train_draft_head` wrote.
 
         Raises:
-            UserError: If `full` has another architecture, or is not in float32.
+            UserError: If `run` holds no finished draft head, or one of another model's shape.
+        """
+        run = run if isinstance(run, RunDirectory) else RunDirectory.open(run, DRAFT_SYSTEM)
+        arrays, a = run.best_arrays(), self.engine.architecture
+        if not run.summary():
+            raise UserError(f"{run.path}: is unfinished; run its command again")
+        if arrays["mean"].shape != (a.embedding_width,) or arrays["choices"].max() >= a.vocabulary:
+            raise UserError(f"{run.path}: is another model's draft head; train one for this model")
+        return replace(self, drafts=self.drafts._replace(head=self.engine.draft_head(arrays)))
+
+    def verified_by(self, full: "LanguageModel") -> "LanguageModel":
+        """`full` with no layer skipped, which checks this model's drafts. The text is its own.
+
+        Raises:
+            UserError: If `full` has another architecture.
         """
         if full.engine.architecture != self.engine.architecture:
             raise UserError("the verifier has another architecture; load both from one model")
-        if full.engine.precision != "float32":
-            # A pass over several tokens adds in another order, and coarse rounding magnifies that.
-            raise UserError("only a float32 verifier is exact; load it in float32")
-        return replace(self, verifier=full.engine)
+        return replace(
+            full, policy=NoSkipping(), drafts=self.drafts if self.drafts.head else full.drafts
+        )
 
     def restricted_to(self, texts: Iterable[str]) -> "LanguageModel":
         """A model that writes only tokens which occur in `texts`, with a head as much smaller."""
         tokens = {token for text in texts for token in self.tokenizer.encode(text)}
         if not tokens:
             raise UserError("the vocabulary's text is empty; give examples of the answers")
-        allowed = [*tokens, *self.end_tokens]
-        verifier = self.verifier and self.verifier.restricted_to(allowed)
-        return replace(self, engine=self.engine.restricted_to(allowed), verifier=verifier)
+        return replace(self, engine=self.engine.restricted_to([*tokens, *self.end_tokens]))
 
     def encode(self, text: Text | Prompt, *, raw: bool = False, instruction: str = "") -> Prompt:
         """Through the chat template, if the model has one and `raw` is false."""
@@ -112,7 +134,7 @@ class LanguageModel:
     def generate_many(
         self, prompts: Sequence[Text | Prompt], *, raw: bool = False, **settings: Any
     ) -> list[Generation]:
-        """Continue each prompt, greedily by default. Those of similar length share a batch.
+        """Continue each prompt, greedily by default. One that ends gives its row to the next.
 
         Args:
             prompts: Each is a string, a list of chat messages, or an encoded `Prompt`.
@@ -125,20 +147,27 @@ class LanguageModel:
         Raises:
             UserError: If a setting is wrong, or a prompt is empty or too long.
         """
-        encoded, chosen = self._checked(prompts, raw, settings)
-        streams = streams_of(encoded)
-        results: dict[int, Generation] = {}
+        encoded, chosen = self.checked(prompts, raw, settings)
+        requests, advance = self._started(encoded, chosen, WINDOW)
         with progress_bar(desc="generating", total=len(encoded)) as bar:
-            for indices, batch in batches(encoded, chosen.batch_size):
-                stream = self._start(batch, chosen, [streams[i] for i in indices], TOKENS_PER_WAIT)
-                results.update(zip(indices, stream.finish(), strict=False))
-                bar.update(len(indices))
-        return [results[index] for index in range(len(encoded))]
+            while advanced := advance():
+                bar.update(sum(request.result is not None for request in advanced))
+        return [request.result for request in requests if request.result]
 
     def stream(self, prompt: Text | Prompt, *, raw: bool = False, **settings: Any) -> TextStream:
         """Like `generate`, but iterating over the result gives the text as it is decoded."""
-        encoded, chosen = self._checked([prompt], raw, settings)
-        return self._start(batch_of(encoded), chosen, streams_of(encoded), 1)
+        [request], advance = self._started(*self.checked([prompt], raw, settings), passes=1)
+        return TextStream(request, advance)
+
+    def scheduler(self, rows: int, feature_sink: FeatureSink | None = None) -> Scheduler:
+        """For requests that arrive over time, each with settings of its own.
+
+        Args:
+            rows: How many decode together.
+            feature_sink: Is given a request and the output head's inputs for its new tokens.
+        """
+        parts = self.engine, self.tokenizer, self.end_tokens, self.policy, self.drafts
+        return Scheduler(*parts, rows, feature_sink)
 
     def classify(
         self,
@@ -161,11 +190,10 @@ class LanguageModel:
         Raises:
             UserError: Unless there are two or more labels that start with different tokens.
         """
-        encoded, _ = self._checked(prompts, raw, {"max_new_tokens": 1, "batch_size": batch_size})
+        encoded, _ = self.checked(prompts, raw, {"max_new_tokens": 1, "batch_size": batch_size})
         first_tokens = self.label_tokens(labels)
-        engine, policy = self._deciding
         queued = [
-            (indices, engine.label_logits(batch, policy, first_tokens))
+            (indices, self.engine.label_logits(batch, self.policy, first_tokens))
             for indices, batch in batches(encoded, batch_size)
         ]
         results = {}
@@ -189,9 +217,8 @@ class LanguageModel:
 
         Each token skips the layers that it would skip if the model had written the window.
         """
-        engine, policy = self._deciding
-        tokens, context = self._tokens_of(text), min(context, engine.architecture.window)
-        return calibration.perplexity(engine, tokens, context, policy)
+        tokens, context = self._tokens_of(text), min(context, self.engine.architecture.window)
+        return calibration.perplexity(self.engine, tokens, context, self.policy)
 
     def least_useful_layers(self, text: str, share: float) -> FixedLayers:
         """A policy that skips the `share` of layers which `text`'s first 512 tokens miss least."""
@@ -203,34 +230,44 @@ class LanguageModel:
         layers = calibration.least_useful_layers(harm, architecture.layers, count)
         return FixedLayers(tuple(sorted(layers)))
 
-    def _start(
-        self, batch: PromptBatch, settings: DecodeSettings, streams: list[int], per_yield: int
-    ) -> TextStream:
-        updates = self.engine.generate(
-            batch, self.policy, settings, self.end_tokens, streams, per_yield, self.verifier
-        )
-        return TextStream(self.tokenizer, self.end_tokens, batch, updates)
+    def _started(
+        self, prompts: Sequence[Prompt], settings: DecodeSettings, passes: int
+    ) -> tuple[list[Request], Callable[[], list[Request]]]:
+        """A request for each prompt, and a function that advances some until all have ended."""
+        if settings.beams > 1:
+            requests = [Request(p, settings, 0, self.tokenizer, self.end_tokens) for p in prompts]
+            pending = batches(prompts, settings.batch_size)
 
-    @property
-    def _deciding(self) -> tuple[Engine, Policy]:
-        """Whose predictions count: in lossless mode, the verifier's."""
-        return (self.verifier, NoSkipping()) if self.verifier else (self.engine, self.policy)
+            def search_next() -> list[Request]:
+                for indices, batch in pending:
+                    beams.search(self.engine, self.policy, batch, [requests[i] for i in indices])
+                    return [requests[i] for i in indices]
+                return []
+
+            return requests, search_next
+        scheduler = self.scheduler(min(settings.batch_size, bucket(max(1, len(prompts)), 1)))
+        # With the longest first, the cache need not grow, and the last rows end together.
+        order = reversed(by_length(prompts))
+        streams = streams_of(prompts)
+        queued = {i: scheduler.submit(prompts[i], settings, streams[i]) for i in order}
+        return [queued[i] for i in range(len(prompts))], partial(scheduler.step, passes)
 
     def _tokens_of(self, text: str) -> list[int]:
         if len(tokens := self.tokenizer.encode(text, framed=True)) < 2:
             raise UserError("the text has fewer than two tokens; give a few paragraphs")
         return tokens
 
-    def _checked(
+    def checked(
         self, prompts: Sequence[Text | Prompt], raw: bool, settings: dict[str, Any]
     ) -> tuple[list[Prompt], DecodeSettings]:
+        """The encoded prompts and the settings. Its errors are those of `generate_many`."""
         chosen = parse(DecodeSettings, settings)
         if chosen.beams > 1 and chosen.temperature > 0:
             raise UserError("beam search does not sample; give beams or a temperature, not both")
-        if self.verifier and (chosen.beams > 1 or chosen.temperature > 0):
-            raise UserError("lossless mode is greedy; drop the beams and the temperature")
-        if chosen.top_p < 1 and chosen.temperature == 0:
-            raise UserError("top_p applies only to sampling; give a temperature too")
+        if chosen.beams > 1 and chosen.repetition_penalty != 1:
+            raise UserError("beam search has no repetition_penalty; drop one of the two")
+        if (chosen.top_p < 1 or chosen.top_k) and chosen.temperature == 0:
+            raise UserError("top_p and top_k apply only to sampling; give a temperature too")
         if chosen.length_penalty != DecodeSettings.length_penalty and chosen.beams == 1:
             raise UserError("length_penalty applies only to beam search; give beams too")
         if isinstance(prompts, str):

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
+
+from runkit.settings import Positive
 
 MAX_ROWS = 1024
+MAX_DRAFT_TOKENS = 7
 SEEDS = 2**31
 
 
@@ -36,3 +39,20 @@ class DecodeSettings:
     voting: bool = False
     """Let a batch's majority decide each layer for all its rows, as the paper does. That skips
     more work, but a prompt's text then depends on the other prompts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftSettings:
+    """How a draft head is trained."""
+
+    tokens: PositiveInt = 200_000
+    """The most that the model writes for the head to learn from."""
+    max_new_tokens: PositiveInt = 160
+    """Of each text."""
+    batch_size: Annotated[int, Field(ge=1, le=MAX_ROWS)] = 32
+    """How many texts are written together."""
+    epochs: Positive = 3
+    learning_rate: Positive = 3e-3
+    seed: Annotated[int, Field(ge=0, lt=SEEDS // 2)] = 0
+    max_minutes: Positive | None = None
+    """For writing and training together, not counting compilation."""

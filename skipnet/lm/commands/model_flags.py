@@ -34,7 +34,7 @@ class ModelFlags:
     run: Path | None = None
     """A trained run, at the setting that it chose. Add --model if its base model has moved."""
     dense: bool = False
-    """Use the run's dense baseline."""
+    """Use the run's dense baseline, which neither skips nor drafts."""
     stage: StageName | None = None
     """Use this stage's model from the run."""
     precision: Precision | None = None
@@ -54,31 +54,33 @@ class ModelFlags:
     whole_head: bool = False
     """Ignore the run's shortlist, for text outside the domain that it trained on."""
     lossless: bool = False
-    """Only draft with this model, and verify: the text is the float32 dense model's."""
+    """Give the float32 dense model's text, whatever the precision and the policy."""
+    draft_tokens: int | None = None
+    """How many tokens to draft in each pass, which changes the speed and never the text."""
+    draft_head: Path | None = None
+    """The --out of the draft command, if it was given one."""
 
     def load(self) -> tuple["LanguageModel", "TrainedRun | None"]:
         """The model under its skip policy, and the run that it came from."""
         self._check()
         from skipnet.lm.language_model import LanguageModel
 
-        run = None
+        run, precision = None, "float32" if self.lossless else self.precision
         if self.run:
             from skipnet.lm.runs.trained import TrainedRun
 
             run = TrainedRun.open(self.run, self.model)
             learned: StageName | None = None if self.threshold is None else "joint"
-            stage = "dense" if self.dense else self.stage or learned
-            model = run.model(stage, self.precision, self.whole_head)
+            stage = "dense" if self.dense or self.lossless else self.stage or learned
+            model = run.model(stage, precision, self.whole_head)
         else:
-            model = LanguageModel.load(str(self.model), self.precision or "float32")
-        if self.lossless and run:
-            model = model.verified_by(run.model("dense", "float32"))
-        elif self.lossless:
-            exact = model.engine.precision == "float32"
-            model = model.verified_by(model if exact else LanguageModel.load(str(self.model)))
+            model = LanguageModel.load(str(self.model), precision or "float32")
+        if self.draft_head:
+            model = model.with_draft_head(self.draft_head)
+        model = model.drafting(0 if self.dense and self.draft_tokens is None else self.draft_tokens)
         if self.vocabulary:
             model = model.restricted_to(read_text(local_path(self.vocabulary)).splitlines(True))
-        return model.using(self._policy(model)), run
+        return model if self.lossless else model.using(self._policy(model)), run
 
     def _check(self) -> None:
         if not self.run and (self.dense or self.stage or self.whole_head or not self.model):

@@ -1,58 +1,54 @@
-"""Greedy and sampled decoding, as one loop on the device."""
+"""The decoding loop on the device. A pass drafts a few tokens, and checks them with the next."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from runkit.backend import DecodingJit
-from skipnet.lm.decoding.sampling import sample
+from skipnet.lm.decoding.sampling import AnyArray, SamplingParams, next_tokens
+from skipnet.lm.decoding.speculative import with_drafts
 from skipnet.lm.decoding.step import KVCache, step
 from skipnet.lm.model.decoder import Decoder
+from skipnet.lm.model.draft_head import DraftHead
 from skipnet.transformer.flat import Flat
 
-type AnyArray = Any  # NumPy's on the host, JAX's in the loop.
 
+class DecodeBatch(NamedTuple):
+    """The rows as the host hands them over. `window` is the most that a call can generate."""
 
-class SamplingParams(NamedTuple):
-    """Arguments of the loop, not constants in it: changing them compiles nothing."""
-
-    thresholds: Float[AnyArray, "slots layers"]
-    end_tokens: Int[AnyArray, " ends"]
-    max_new_tokens: int
-    temperature: float
-    top_p: float
-    length_penalty: float
-    seed: int
-    streams: Int[AnyArray, " rows"]
-    """Each prompt samples from its own stream, whichever batch it lands in."""
-    voting: bool
+    text: Int[AnyArray, "rows slots"]
+    """The prompt and its continuation. The cache holds all but the last token."""
+    lengths: Int[AnyArray, " rows"]
+    limits: Int[AnyArray, " rows"]
+    """The length at which a row must end; 0 in an empty row."""
+    features: Float[AnyArray, "rows width"]
+    """The output head's input that gave the last token."""
+    thresholds: Float[AnyArray, "rows window layers"]
+    end_tokens: Int[AnyArray, "rows ends"]
+    voting: Bool[AnyArray, " rows"]
+    sampling: SamplingParams
 
 
 class GeneratedTokens(NamedTuple):
-    """What each row has generated, and the layers that the pass behind each token skipped."""
+    """Each row's new tokens, with the features and the skipped layers behind each."""
 
-    tokens: Int[Array, "rows slots"]
-    skipped: Bool[Array, "rows slots layers"]
-    counts: Int[Array, " rows"]
-    outvoted: Bool[Array, " rows"]
-
-    @classmethod
-    def empty(cls, rows: int, params: SamplingParams) -> "GeneratedTokens":
-        slots, layers = params.thresholds.shape
-        tokens, skipped = jnp.zeros((rows, slots), int), jnp.zeros((rows, slots, layers), bool)
-        return cls(tokens, skipped, jnp.zeros(rows, int), jnp.zeros(rows, bool))
+    tokens: Int[AnyArray, "rows window"]
+    features: Float[AnyArray, "rows window width"]
+    skipped: Bool[AnyArray, "rows window layers"]
+    counts: Int[AnyArray, " rows"]
+    outvoted: Bool[AnyArray, " rows"]
+    passes: Int[AnyArray, " rows"]
 
 
-class DecodeState(NamedTuple):
-    generated: GeneratedTokens
+class _DecodeState(NamedTuple):
+    cache: KVCache
+    text: Int[Array, "rows slots"]
+    features: Float[Array, "rows width"]
     live: Bool[Array, " rows"]
-    passes: Int[Array, ""]
-
-    def unfinished(self, until: int) -> Array:
-        return self.live.any() & (self.passes < until)
+    generated: GeneratedTokens
 
 
 @DecodingJit
@@ -60,56 +56,66 @@ def first_token(
     flat: Flat[Decoder],
     states: Float[Array, "rows width"],
     skipped: Bool[Array, "rows layers"],
-    live: Bool[Array, " rows"],
-    params: SamplingParams,
-) -> DecodeState:
-    """Choose each row's first token from the states that prefill reached."""
-    start = DecodeState(GeneratedTokens.empty(len(states), params), live, jnp.int32(0))
-    return _append_token(flat.tree, start, states, skipped, jnp.zeros_like(live), params)
+    text: Int[Array, "rows slots"],
+    sampling: SamplingParams,
+) -> GeneratedTokens:
+    """From the states that prefill reached."""
+    decoder, ones = flat.tree, jnp.ones(len(states), int)
+    features = decoder.embeddings.features(states[:, None])
+    tokens = next_tokens(decoder, features, text, sampling.prompt_length[:, None], sampling)
+    return GeneratedTokens(tokens, features, skipped[:, None], ones, ones < 0, ones)
 
 
-@partial(DecodingJit, donate_argnums=1)
+@partial(DecodingJit, donate_argnums=2, static_argnames="drafts")
 def decode(
-    flat: Flat[Decoder], cache: KVCache, state: DecodeState, params: SamplingParams, until: int
-) -> tuple[KVCache, DecodeState]:
-    """Go on until every row has ended or has `until` tokens. Streaming calls this again."""
-    decoder = flat.tree
+    flat: Flat[Decoder],
+    head: Flat[DraftHead | None],
+    cache: KVCache,
+    batch: DecodeBatch,
+    passes: int,
+    fewest_live: int,
+    drafts: int,
+) -> tuple[KVCache, GeneratedTokens]:
+    """Go on for `passes`, or until the window is full or under `fewest_live` rows are left."""
+    decoder, (count, window, layers) = flat.tree, batch.thresholds.shape
+    rows, offsets = jnp.arange(count)[:, None], jnp.arange(drafts + 1)
 
-    def next_token(carry: tuple[KVCache, DecodeState]) -> tuple[KVCache, DecodeState]:
-        cache, state = carry
-        newest = state.generated.tokens[:, state.passes - 1, None]
-        thresholds = params.thresholds[state.passes]
-        out = step(decoder, newest, cache, thresholds, state.live, params.voting)
-        state = _append_token(decoder, state, out.states[:, 0], out.skipped, out.outvoted, params)
-        return out.cache, state
+    def one_pass(state: _DecodeState) -> _DecodeState:
+        cache, text, features, live, generated = state
+        lengths, places = batch.lengths + generated.counts, generated.counts[:, None] + offsets
+        text = with_drafts(decoder.embeddings, head.tree, text, lengths, features, drafts)
+        ends = lengths[:, None] + offsets
+        read, thresholds = text[rows, ends - 1], batch.thresholds[rows, places]
+        out = step(decoder, read, ends - 1, cache, thresholds, live, batch.voting)
+        features = decoder.embeddings.features(out.states)
+        tokens = next_tokens(decoder, features, text, ends, batch.sampling)
 
-    return jax.lax.while_loop(lambda c: c[1].unfinished(until), next_token, (cache, state))
+        ended = (tokens[..., None] == batch.end_tokens[:, None]).any(2)
+        ended |= ends + 1 >= batch.limits[:, None]
+        accepted = jnp.cumprod((tokens[:, :-1] == read[:, 1:]) & ~ended[:, :-1], axis=1).sum(1)
+        generated = GeneratedTokens(
+            generated.tokens.at[rows, places].set(tokens),
+            generated.features.at[rows, places].set(features),
+            generated.skipped.at[rows, places].set(out.skipped),
+            generated.counts + live * (1 + accepted),
+            generated.outvoted | out.outvoted,
+            generated.passes + live,
+        )
+        last, text = (rows[:, 0], accepted), text.at[rows, ends].set(tokens)
+        return _DecodeState(out.cache, text, features[last], live & ~ended[last], generated)
 
+    def goes_on(state: _DecodeState) -> Array:
+        has_room = state.generated.counts.max() + drafts < window
+        return (
+            has_room & (state.live.sum() >= fewest_live) & (state.generated.passes.max() < passes)
+        )
 
-def _append_token(
-    decoder: Decoder,
-    state: DecodeState,
-    states: Array,
-    skipped: Array,
-    outvoted: Array,
-    params: SamplingParams,
-) -> DecodeState:
-    generated, live, index = state
-    logits = decoder.logits(states)
-
-    def sampled() -> Array:
-        key = jax.random.fold_in(jax.random.key(params.seed), index)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, params.streams)
-        draw = jax.vmap(sample, (0, 0, None, None))
-        return draw(keys, logits, params.temperature, params.top_p)
-
-    choices = jax.lax.cond(params.temperature > 0, sampled, lambda: logits.argmax(-1))
-    tokens = decoder.token_of(choices)
-    generated = GeneratedTokens(
-        generated.tokens.at[:, index].set(tokens),
-        generated.skipped.at[:, index].set(skipped),
-        generated.counts + live,
-        generated.outvoted | outvoted,
+    nothing = GeneratedTokens(
+        jnp.zeros((count, window), int),
+        jnp.zeros((count, window, batch.features.shape[1])),
+        jnp.zeros((count, window, layers), bool),
+        *(jnp.zeros(count, kind) for kind in (int, bool, int)),
     )
-    live &= ~jnp.isin(tokens, params.end_tokens) & (index + 1 < params.max_new_tokens)
-    return DecodeState(generated, live, index + 1)
+    start = _DecodeState(cache, batch.text, batch.features, batch.limits > 0, nothing)
+    end = jax.lax.while_loop(goes_on, one_pass, start)
+    return end.cache, end.generated

@@ -1,8 +1,7 @@
 """Runs batches of tokens through a decoder on the devices."""
 
 import functools
-import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +10,22 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
 from runkit.errors import UserError
-from skipnet.lm.decoding.beams import beam_search
-from skipnet.lm.decoding.decode import GeneratedTokens, SamplingParams, decode, first_token
 from skipnet.lm.decoding.prefill import Prefilled, grouped, last_states, prefill
-from skipnet.lm.decoding.prompts import Prompt, PromptBatch, batch_of, bucket
-from skipnet.lm.decoding.speculative import DRAFTED_TOKENS, draft_and_verify
-from skipnet.lm.decoding.step import KVCache, open_cache
+from skipnet.lm.decoding.prompts import Prompt, PromptBatch, batch_of
+from skipnet.lm.decoding.step import KVCache, with_prompt
 from skipnet.lm.model.decoder import Decoder, Shortlist
+from skipnet.lm.model.draft_head import DraftHead
 from skipnet.lm.model.teacher_forcing import decoded_states
-from skipnet.lm.settings import SEEDS, DecodeSettings
 from skipnet.settings import Precision
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.layers.attention import KeysValues
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
 from skipnet.transformer.policies import RUN, SKIP, NoSkipping, Policy, threshold_table
 from skipnet.transformer.precision import cache_dtype, linear_in
+from skipnet.transformer.sharding import CACHE_AXES, sharding_of
+from skipnet.transformer.tuning import Tuned
 
 PREFIXES_KEPT = 8
-SMALLEST_CACHE = 32
-_NO_TOKEN = -1
 
 
 class Engine:
@@ -38,7 +34,7 @@ class Engine:
     def __init__(self, decoder: Decoder, mesh: Mesh, precision: Precision = "float32") -> None:
         self.decoder, self.mesh, self.precision = decoder, mesh, precision
         self.architecture = decoder.architecture
-        self._whole, self._embeddings = Flat.of(decoder), Flat.of(decoder.embeddings)
+        self.whole, self._embeddings = Flat.of(decoder), Flat.of(decoder.embeddings)
         self._groups = grouped(decoder.layers)
         self._prefill = functools.partial(prefill, mesh, self._embeddings, self._groups)
         read_prefix = functools.partial(_read_prefix, self._prefill, len(decoder.layers))
@@ -51,89 +47,64 @@ class Engine:
         decoder = self.decoder._replace(shortlist=Shortlist(chosen, head))
         return Engine(decoder, self.mesh, self.precision)
 
+    def draft_head(self, arrays: Tuned) -> DraftHead:
+        """From stored arrays, in this engine's precision."""
+        return _draft_head(self._embeddings, arrays, self.precision)
+
     def read(self, batch: PromptBatch, policy: Policy) -> Prefilled:
-        return self._read(batch, self._thresholds(policy, 1))
+        return self.read_under(batch, self.thresholds(policy, 1).repeat(len(batch.tokens), 0))
+
+    def read_under(
+        self, batch: PromptBatch, thresholds: Float[np.ndarray, "rows layers"]
+    ) -> Prefilled:
+        return self._prefill(batch, thresholds, self._prefix(batch.prefix))
+
+    def last_states(
+        self, batch: PromptBatch, read: Prefilled
+    ) -> tuple[Float[Array, "rows width"], Bool[Array, "rows layers"]]:
+        """The state at each prompt's last token, and the layers that the prompt skipped."""
+        return _last(read.states, batch.lengths, read.skipped)
 
     def teacher_forced(self, tokens: Sequence[int], policy: Policy) -> Float[Array, "padded width"]:
         """The states that decoding would reach if the first token were its prompt, and it wrote
         the others."""
         padded = batch_of([Prompt((), tuple(tokens))]).tokens
         thresholds = np.full((padded.size, self.architecture.layers), SKIP, np.float32)
-        thresholds[: len(tokens)] = self._thresholds(policy, len(tokens))
+        thresholds[: len(tokens)] = self.thresholds(policy, len(tokens))
         return decoded_states(self.decoder, padded, thresholds)[0]
 
     def label_logits(
         self, batch: PromptBatch, policy: Policy, labels: Sequence[int]
     ) -> tuple[Float[Array, "rows labels"], Bool[Array, "rows layers"]]:
         """The next token's logits for `labels` alone, so the output head is never run whole."""
-        read = self.read(batch, policy)
-        states, skipped = _last(read.states, batch.lengths, read.skipped)
+        states, skipped = self.last_states(batch, self.read(batch, policy))
         return _label_logits(self._embeddings, states, np.array(labels)), skipped
 
     def log_probabilities(self, states: Float[Array, "tokens width"]) -> Array:
         return _log_probabilities(self._embeddings, states)
 
-    def generate(
-        self,
-        batch: PromptBatch,
-        policy: Policy,
-        settings: DecodeSettings,
-        end_tokens: Sequence[int],
-        streams: Sequence[int],
-        tokens_per_yield: int,
-        verifier: "Engine | None" = None,
-    ) -> Iterator[GeneratedTokens]:
-        """Yields all that is written: after each of the first two tokens, and then as asked."""
-        (rows, width), new = batch.tokens.shape, settings.max_new_tokens
-        prefix = bucket(len(batch.prefix) + 1, 8)
-        slots = bucket(prefix + width + new + DRAFTED_TOKENS, SMALLEST_CACHE)
-        thresholds = self._thresholds(policy, new)
-        stops = [_NO_TOKEN if settings.ignore_end else token for token in end_tokens]
-        params = SamplingParams(
-            np.pad(thresholds, [(0, slots - new), (0, 0)]),
-            np.array(stops, np.int32),
-            new,
-            settings.temperature,
-            settings.top_p,
-            settings.length_penalty,
-            secrets.randbelow(SEEDS) if settings.seed is None else settings.seed,
-            np.resize(np.array(streams, np.int32), rows),
-            settings.voting,
-        )
-        reader = verifier or self
-        read = verifier.read(batch, NoSkipping()) if verifier else self._read(batch, thresholds[:1])
-        start = *_last(read.states, batch.lengths, read.skipped), batch.lengths > 0, params
-        if settings.beams > 1:
-            cache = self._cache(batch, read, slots)
-            yield beam_search(self._whole, cache, *start, beams=settings.beams)
-            return
-
-        state = first_token(reader._whole, *start)
-        yield state.generated
-        if new == 1:
-            return
-        cache, until = reader._cache(batch, read, slots), 2
-        loop = functools.partial(decode, self._whole)
-        if verifier:
-            loop = functools.partial(draft_and_verify, self._whole, verifier._whole)
-        while np.asarray(state.live).any():
-            cache, state = loop(cache, state, params, until)
-            until += tokens_per_yield
-            yield state.generated
-
-    def _thresholds(self, policy: Policy, passes: int) -> np.ndarray:
+    def thresholds(self, policy: Policy, passes: int) -> np.ndarray:
         table = threshold_table(policy, passes, self.architecture.layers)
         if self.decoder.layers[0].controller is None and ((table >= 0) & (table < RUN)).any():
             raise UserError("this model has no trained controllers; choose another skip policy")
         return table
 
-    def _read(self, batch: PromptBatch, thresholds: np.ndarray) -> Prefilled:
-        return self._prefill(batch, thresholds, self._prefix(batch.prefix))
+    def empty_cache(self, rows: int, slots: int) -> KVCache:
+        a = self.architecture
+        shape = rows, a.kv_heads, slots, a.head_width
+        sharding = sharding_of(self.mesh, shape, CACHE_AXES)
+        return _zeros(a.layers, shape, cache_dtype(self.precision), sharding)
 
-    def _cache(self, batch: PromptBatch, read: Prefilled, slots: int) -> KVCache:
-        prefix, start = self._prefix(batch.prefix), len(batch.prefix)
-        dtype = cache_dtype(self.precision)
-        return _open_cache(prefix, start, read.own, batch.lengths, slots, dtype, self.mesh)
+    def with_prompt(
+        self,
+        cache: KVCache,
+        row: int,
+        prefix: tuple[int, ...],
+        own: Sequence[KeysValues],
+        source: int,
+    ) -> KVCache:
+        """`cache`, whose `row` now holds `prefix` and then a prefill's row `source`."""
+        return with_prompt(cache, row, self._prefix(prefix), len(prefix), own, source, self.mesh)
 
 
 def _read_prefix(read: Callable, layers: int, tokens: tuple[int, ...]) -> list[KeysValues] | None:
@@ -141,7 +112,18 @@ def _read_prefix(read: Callable, layers: int, tokens: tuple[int, ...]) -> list[K
     return read(batch_of([Prompt((), tokens)]), dense, None).own if tokens else None
 
 
-_open_cache = jax.jit(open_cache, static_argnames=("slots", "dtype", "mesh"))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _zeros(
+    layers: int, shape: tuple[int, ...], dtype: type, sharding: jax.NamedSharding
+) -> KVCache:
+    zeros = jnp.zeros(shape, dtype)
+    return jax.lax.with_sharding_constraint([KeysValues(zeros, zeros)] * layers, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _draft_head(flat: Flat[EmbeddingsAndHead], arrays: Tuned, precision: Precision) -> DraftHead:
+    rows = flat.tree.output.rows(arrays["choices"])
+    return DraftHead.of(arrays, rows, functools.partial(linear_in, precision, "draft"))
 
 
 @jax.jit

@@ -9,12 +9,12 @@ import numpy as np
 from jaxtyping import Int
 
 from runkit.errors import UserError
-from skipnet.transformer.layers.attention import SHORTEST_PROMPT
 from skipnet.transformer.loading.chat import Message, checked_messages, starting_with, text_of
 from skipnet.transformer.loading.tokenizer import Tokenizer
 
 type Text = str | Sequence[Message]
 MAX_CHARACTERS_PER_TOKEN = 128
+SHORTEST_PROMPT = 8
 _MARK = "\ufdd1"
 
 
@@ -91,10 +91,14 @@ def batch_of(prompts: Sequence[Prompt], rows: int | None = None) -> PromptBatch:
     return PromptBatch(prompts[0].prefix, tokens, lengths)
 
 
+def by_length(prompts: Sequence[Prompt]) -> list[int]:
+    """Their indices, with those of one prefix together."""
+    return sorted(range(len(prompts)), key=lambda i: (prompts[i].prefix, len(prompts[i].rest)))
+
+
 def batches(prompts: Sequence[Prompt], size: int) -> Iterator[tuple[list[int], PromptBatch]]:
     """Prompts of one prefix and of similar length, with their indices."""
-    order = sorted(range(len(prompts)), key=lambda i: (prompts[i].prefix, len(prompts[i].rest)))
-    for _, sharing in itertools.groupby(order, key=lambda i: prompts[i].prefix):
+    for _, sharing in itertools.groupby(by_length(prompts), key=lambda i: prompts[i].prefix):
         group = list(sharing)
         rows = min(size, bucket(len(group), 1))
         for start in range(0, len(group), size):

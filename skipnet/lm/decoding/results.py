@@ -27,11 +27,13 @@ class Generation(Answer):
     token_ids: list[int]
     """The new tokens, with the end-of-text token if one came."""
     finished: bool
-    """False if the text stopped at `max_new_tokens`."""
+    """False if the text stopped at `max_new_tokens`, and not at an end token or a stop string."""
     outvoted: bool
     """Whether `voting` ever overruled this row. If not, the text is the one that it gets alone."""
     tokens_per_second: float
     """Of its whole batch, from the second token on, which leaves out the prompt and compiling."""
+    passes: int
+    """Through the model. Each accepted draft saves one."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from skipnet.lm.model.controller import Controller
 from skipnet.transformer.architecture import Architecture
@@ -35,7 +35,6 @@ class Layer(NamedTuple):
         below: KeysValues,
         placement: Placement,
         skips: Bool[Array, "rows tokens"],
-        past: KeysValues | None = None,
     ) -> tuple[States, KeysValues]:
         """The next states, and the tokens' keys and values. `skips` marks those that pass by.
 
@@ -43,7 +42,7 @@ class Layer(NamedTuple):
         """
 
         def run() -> tuple[States, KeysValues]:
-            y, own = self.block(x, placement, past, stand_in=(skips.astype(x.dtype), below))
+            y, own = self.block(x, placement, stand_in=(skips.astype(x.dtype), below))
             return jnp.where(skips[..., None], x, y), own
 
         y, own = jax.lax.cond(skips.all(), lambda: (x, below), run)
@@ -69,9 +68,15 @@ class Decoder(NamedTuple):
     def architecture(self) -> Architecture:
         return self.embeddings.architecture
 
+    @property
+    def head(self) -> Linear:
+        return self.embeddings.output if self.shortlist is None else self.shortlist.head
+
     def logits(self, x: Float[Array, "rows width"]) -> Float[Array, "rows choices"]:
-        head = self.embeddings.output if self.shortlist is None else self.shortlist.head
-        return head(self.embeddings.features(x))
+        return self.head(self.embeddings.features(x))
+
+    def of_choices(self, values: Shaped[Array, "... vocabulary"]) -> Shaped[Array, "... choices"]:
+        return values if self.shortlist is None else values[..., self.shortlist.tokens]
 
     def token_of(self, choices: Int[Array, "..."]) -> Int[Array, "..."]:
         """From indices into `logits` to token ids."""

@@ -12,7 +12,7 @@ from runkit.errors import UserError
 from runkit.settings import parse
 from runkit.stopwatch import Stopwatch
 from runkit.storage.paths import local_path
-from skipnet.lm.decoding.prompts import Prompt, batches
+from skipnet.lm.decoding.prompts import Prompt
 from skipnet.lm.decoding.results import Answer, Generation, skip_ratio
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.runs.trained import TrainedRun
@@ -116,9 +116,7 @@ class EvalSet:
         """Answer every prompt, and time that."""
         parse(DecodeSettings, {"batch_size": batch_size})
         # A program's first run is slow even once it is compiled.
-        shapes = {(b.prefix, b.tokens.shape): rows for rows, b in batches(self.prompts, batch_size)}
-        for (_, (size, _)), rows in shapes.items():
-            self.answer(model, [self.prompts[rows[-1]]] * size, size)
+        self.answer(model, self.prompts[:batch_size], batch_size)
         with Stopwatch() as watch:
             answers = self.answer(model, self.prompts, batch_size)
         return Evaluation(self.task, self.references, answers, watch.seconds)

@@ -11,23 +11,30 @@ import runkit.settings
 from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
 from runkit.settings import as_plain, checked, defaults_of
+from runkit.storage.files import remove
 from runkit.storage.paths import local_path
 from runkit.storage.rundir import RunDirectory
 from skipnet.hub import model_digest, model_folder, model_record
+from skipnet.lm.drafts.training import DraftResult, train_head
 from skipnet.lm.language_model import end_tokens_of
 from skipnet.lm.runs.choice import CANDIDATE_STAGES, fastest_within, measure_candidates
+from skipnet.lm.runs.evaluation import EvalSet
 from skipnet.lm.runs.stored import Summary, TrainResult
 from skipnet.lm.runs.trained import SYSTEM, TrainedRun
+from skipnet.lm.settings import SEEDS, DraftSettings
 from skipnet.lm.training.corpus import Corpus, Encoder
 from skipnet.lm.training.settings import ChoiceSettings, Recipe, StageName, TrainSettings
-from skipnet.lm.training.stages import StageResult, lineage, stages_of
+from skipnet.lm.training.stages import DEFAULT_STAGES, StageResult, lineage, needed_for, stages_of
 from skipnet.lm.training.trainer import Trainer
 from skipnet.lm.training.tunable import Tunable, load_tunable, training_mesh
 from skipnet.transformer.loading.checkpoint import checked_folder, family_of
 from skipnet.transformer.loading.tokenizer import Tokenizer
-from skipnet.transformer.policies import layers_in
+from skipnet.transformer.policies import FixedLayers, layers_in
 
 type Paths = str | Path | Sequence[str | Path]
+DRAFT_PROMPTS = 20_000
+DRAFT_SHARE_OF_BUDGET = 0.15
+_NOT_MEASURED = {"tolerance": None, "draft": None}
 
 
 def load_recipe(path: str | Path) -> dict[str, Any]:
@@ -52,7 +59,7 @@ def train(
         data: The training file or its folder; one path for all the tasks, or one for each.
         out: The run directory. An interrupted run there is resumed.
         choice: How to pick the setting. A new value needs no retraining.
-        stages: Run only these, and those that they start from. By default all run.
+        stages: Run these, and those that they need. By default `pruned`, and so `dense`.
         instructions: Instruction data for stage 1, which otherwise uses the task's.
 
     Returns:
@@ -78,18 +85,25 @@ def train(
         training, mesh = encoder.packer(corpus.training), training_mesh(architecture, settings)
         held_out = encoder.packer(corpus.held_out, training)
         first = encoder.packer(corpus.instructions, training) if corpus.instructions else training
-        classifying = all(task.words for task, _ in corpus.training)
-        trainer = Trainer(settings, mesh, training, held_out, first, classifying)
+        trainer = Trainer(settings, mesh, training, held_out, first, corpus.classifying, wanted)
         return trainer, load_tunable(folder, settings, mesh)
 
     def train_stage(name: StageName) -> StageResult:
         trainer, model = loaded()
         model = model.holding(run.tuned(stages_of(settings)[name].parent))
-        return trainer.run(name, model, run.stage(name))
+        if name != "pruned":
+            return trainer.run(name, model, run.stage(name), run.policy(name))
+        calibrated, dense = run.finished("calibrate") or {}, run.finished("dense") or {}
+        count = layers_in(settings.skip, architecture.layers)
+        mask = FixedLayers(tuple(sorted(calibrated["least_useful_layers"][:count])))
+        # A time limit may have cut the dense model short, and the two must train alike.
+        steps = None if settings.dense_length else dense["steps"]
+        result = trainer.run(name, model, run.stage(name), mask, run.tuned("dense"), steps)
+        return {**result, "skipped_layers": list(mask.skipped)}
 
     if set(stages) & set(CANDIDATE_STAGES):
         stages = [*stages, "dense"]
-    wanted = {name for stage in stages or stages_of(settings) for name in lineage(settings, stage)}
+    wanted = needed_for(settings, stages or DEFAULT_STAGES)
     plain, defaults = as_plain(settings), {"settings": defaults_of(TrainSettings)}
     description = model_record(plain.pop("model")) | {
         "data_fingerprint": corpus.fingerprint,
@@ -100,12 +114,38 @@ def train(
         run = TrainedRun(directory, settings.model)
         answers = {example.answer for _, examples in corpus.training for example in examples}
         run.save_shortlist(sorted({*end_tokens}.union(*map(tokenizer.encode, answers))))
-        for name in stages_of(settings):
-            if name in wanted:
-                run.stage(name).once(functools.partial(train_stage, name))
-                run.stage(name).drop_training_state(keep_best=True)
+        for name in wanted:
+            run.stage(name).once(functools.partial(train_stage, name))
+            run.stage(name).drop_training_state(keep_best=True)
         loaded.cache_clear()
-        return {"run": str(path), **_choose(run, corpus, choice)}
+        result = cast(TrainResult, {"run": str(path), **_choose(run, corpus, choice)})
+        if choice.draft and "chosen" in result and not corpus.classifying:
+            result["draft"] = _train_draft_head(run, corpus)
+        return result
+
+
+@on_leader
+def _train_draft_head(run: TrainedRun, corpus: Corpus) -> DraftResult:
+    """For the chosen stage. Another choice trains it again."""
+    stage, minutes = run.chosen["stage"], run.settings.max_minutes
+    if (stored := run.draft.summary()) and stored["stage"] != stage:
+        remove(run.draft.path)
+
+    def work() -> dict[str, Any]:
+        model = run.model()
+        tasks = [(task, some[:DRAFT_PROMPTS]) for task, some in corpus.training if not task.words]
+        sets = [EvalSet.of(*task, model, run.settings.chat, voting=False) for task in tasks]
+        settings = DraftSettings(
+            max_new_tokens=min(eval_set.max_new_tokens for eval_set in sets),
+            seed=run.settings.seed % (SEEDS // 2),
+            max_minutes=minutes and minutes * DRAFT_SHARE_OF_BUDGET,
+        )
+        prompts = [prompt for eval_set in sets for prompt in eval_set.prompts]
+        return {"stage": stage, **train_head(model, prompts, settings, run.draft)}
+
+    result = run.draft.once(work)
+    run.draft.drop_training_state(keep_best=True)
+    return cast(DraftResult, result)
 
 
 @on_leader
@@ -123,9 +163,11 @@ def _choose(run: TrainedRun, corpus: Corpus, choice: ChoiceSettings) -> Summary:
         """All that the candidates' scores and times depend on, beyond the run's description."""
         finished = [name for name in CANDIDATE_STAGES if name in summary["stages"]]
         used = {n: summary["stages"].get(n) for f in finished for n in lineage(run.settings, f)}
-        return used, summary["choice"] | {"tolerance": None}, summary.get("measured_with")
+        return used, summary["choice"] | _NOT_MEASURED, summary.get("measured_with")
 
-    if (earlier := run.summary) and measured_for(earlier) == measured_for(summary):
+    earlier = run.summary
+    has_intervals = earlier and "intervals" in earlier["candidates"][0]
+    if earlier and has_intervals and measured_for(earlier) == measured_for(summary):
         summary["candidates"] = earlier["candidates"]
     else:
         summary["candidates"] = measure_candidates(run, corpus.held_out, choice)

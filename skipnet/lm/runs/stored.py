@@ -1,5 +1,6 @@
 """What a run's JSON files must hold."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NotRequired, TypedDict
 
@@ -23,7 +24,10 @@ class Candidate(TypedDict):
     stage: StageName
     threshold: float | None
     scores: dict[str, float]
+    intervals: NotRequired[dict[str, list[float]]]
+    """For each task, the 95% interval of the score less the dense model's."""
     skip_ratio: float
+    mask_variance: NotRequired[float]
     seconds: float
     speed_up: float
 
@@ -40,6 +44,8 @@ class TrainResult(Summary):
     """Until the dense stage has finished, it has only `run`, `stages` and `choice`."""
 
     run: str
+    draft: NotRequired[Mapping[str, Any]]
+    """The result of training the draft head."""
 
 
 class ShortlistFile(TypedDict):

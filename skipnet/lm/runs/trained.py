@@ -113,6 +113,8 @@ class TrainedRun:
         if stage is None:
             stage, threshold = self.chosen["stage"], self.chosen["threshold"]
         model = self.load(stage, precision or choice.precision, choice.shortlist and not whole_head)
+        if self.draft.summary():
+            model = model.with_draft_head(self.draft)
         return model if threshold is None else model.using(Learned(threshold))
 
     def load(self, stage: StageName, precision: Precision, shortlist: bool) -> LanguageModel:
@@ -129,7 +131,8 @@ class TrainedRun:
 
     def policy(self, stage: StageName) -> Policy:
         """The skip policy that a stage trained for."""
-        return policy_of(stage, self.settings)
+        result = self.finished(stage) or {}
+        return policy_of(stage, self.settings, result.get("skipped_layers", ()))
 
     def prompt(self, model: LanguageModel, text: str, task: str | None = None) -> Prompt:
         """`text` inside the template of `task` (by default the run's own), encoded for `model`."""
@@ -140,6 +143,11 @@ class TrainedRun:
 
     def stage(self, name: StageName) -> RunDirectory:
         return self.directory.stage(name)
+
+    @property
+    def draft(self) -> RunDirectory:
+        """Of the chosen model's draft head, which the run's other models use too."""
+        return self.directory.stage("draft")
 
     def finished(self, name: StageName) -> StageResult | None:
         """The stage's result, if it has one."""

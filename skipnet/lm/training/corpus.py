@@ -49,6 +49,10 @@ class Corpus:
         return cls(training, held_out, extra)
 
     @property
+    def classifying(self) -> bool:
+        return all(task.words for task, _ in self.training)
+
+    @property
     def fingerprint(self) -> str:
         parts = [examples for _, examples in self.training + self.held_out + self.instructions]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

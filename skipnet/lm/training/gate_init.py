@@ -26,7 +26,7 @@ def calibrated_gates(
     model: Tunable, packer: Packer, settings: TrainSettings, classifying: bool
 ) -> tuple[Tuned, list[int]]:
     """The gates' arrays, and the least useful layers in the order in which they were dropped."""
-    layers, rows = model.embeddings.architecture.layers, packer.first_rows(CALIBRATION_TOKENS)
+    layers, rows = model.depth, packer.first_rows(CALIBRATION_TOKENS)
 
     def outcomes(dropped: list[int]) -> list[Outcome]:
         thresholds = threshold_table(FixedLayers(tuple(dropped)), 1, layers).T[..., None]
@@ -35,20 +35,19 @@ def calibrated_gates(
     def predictions(dropped: list[int]) -> Array:
         return jnp.concatenate([outcome.log_probabilities for outcome in outcomes(dropped)])
 
-    biases, order = np.full(layers, FRESH_LOGIT, np.float32), []
-    count = layers_in(settings.skip, layers)
+    biases, count = np.full(layers, FRESH_LOGIT, np.float32), layers_in(settings.skip, layers)
+    considered = min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2)
+    if classifying:
+        # Losing the top layers upsets a classifier most at first, yet heals almost wholly.
+        order = list(range(layers - 2, 0, -1))[:considered]
+    else:
+        whole, counted = predictions([]), np.concatenate([row.counted for row in rows])
+        order = least_useful_layers(
+            lambda dropped: float(divergence(whole, predictions(dropped)).mean(where=counted)),
+            layers,
+            considered,
+        )
     if settings.calibrate:
-        considered = min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2)
-        if classifying:
-            # Losing the top layers upsets a classifier most at first, yet heals almost wholly.
-            order = list(range(layers - 2, 0, -1))[:considered]
-        else:
-            whole, counted = predictions([]), np.concatenate([row.counted for row in rows])
-            order = least_useful_layers(
-                lambda dropped: float(divergence(whole, predictions(dropped)).mean(where=counted)),
-                layers,
-                considered,
-            )
         ranked = LOGIT_PER_RANK * (count - 0.5 - np.arange(len(order)))
         biases -= 2 * LOGIT_PER_RANK
         biases[order] = np.minimum(ranked, -FRESH_LOGIT)
@@ -56,7 +55,7 @@ def calibrated_gates(
     # The tokens that decide are those that predict an answer.
     inputs = [
         outcome.trace.inputs[:, 0, row.predictors[row.counted]]
-        for outcome, row in zip(outcomes(order[:count]), rows, strict=True)
+        for outcome, row in zip(outcomes(order[: count * settings.calibrate]), rows, strict=True)
     ]
     seen = np.asarray(unit_sized(jnp.concatenate(inputs, axis=1)))
     spread = seen.std(1) + SMALLEST_SPREAD * np.median(seen.std(1), axis=1, keepdims=True) + 1e-3

@@ -50,17 +50,12 @@ class Objectives(NamedTuple):
         trace = teacher_forced_pass(
             *model, batch.rows, thresholds, exploration, self.settings.rematerialise
         )
-        states = jnp.take_along_axis(trace.states, batch.predictors[..., None], axis=1)
-        predicted = jax.nn.log_softmax(model.embeddings.logits(states))
-        losses = -jnp.take_along_axis(predicted, batch.targets[..., None], axis=2)[..., 0]
+        predicted = model.predictions(trace.states, batch)
+        losses = batch.cross_entropy(predicted)
         real = batch.rows.segments > SHARED
         expected = trace.probabilities.mean(0).mean(where=real)
         ratio = _with_gradient_of(expected, trace.skipped.mean(0).mean(where=real))
-        return Outcome(trace, predicted, losses * batch.counted, _mean(losses, batch), ratio)
-
-    def fixed(self, thresholds: Array, model: Tunable, batch: Packed, *_: Array) -> Array:
-        """Fine-tuning under one mask: the dense and static baselines."""
-        return self.outcome(model, batch, thresholds[:, None, None]).loss
+        return Outcome(trace, predicted, losses * batch.counted, batch.mean(losses), ratio)
 
     def adapters(self, model: Tunable, batch: Packed, key: PRNGKeyArray, _: Array) -> Array:
         """Stage 1: cross-entropy, under the calibrated controllers' masks or with no skipping."""
@@ -78,7 +73,7 @@ class Objectives(NamedTuple):
         teacher, first, second = (outcome.log_probabilities[copy::3] for copy in range(3))
         teacher = jax.lax.stop_gradient(teacher)
         kl = divergence(first, second) + divergence(teacher, first) + divergence(teacher, second)
-        return outcome.loss + self.settings.consistency * _mean(kl, batch)
+        return outcome.loss + self.settings.consistency * batch.mean(kl)
 
     def reinforce(self, model: Tunable, batch: Packed, key: PRNGKeyArray, progress: Array) -> Array:
         """Its value is minus the reward."""
@@ -107,7 +102,7 @@ class Objectives(NamedTuple):
     def compute_cost(self, model: Tunable, skip_ratio: Array) -> Array:
         """The reward's term for compute, in nats."""
         if cost := self.settings.layer_cost:
-            return cost * model.embeddings.architecture.layers * (1 - skip_ratio)
+            return cost * model.depth * (1 - skip_ratio)
         return TARGET_PULL * (skip_ratio - self.settings.skip) ** 2
 
     def _sampled(
@@ -130,11 +125,6 @@ predict = jax.jit(Objectives(TrainSettings()).outcome)
 """The outcome under given thresholds, outside training."""
 
 
-def _mean(values: Float[Array, "rows answers"], batch: Packed) -> Array:
-    """By row first, so that the result does not depend on how rows are spread over devices."""
-    return values.mean(1, where=batch.counted).mean()
-
-
 def _credit(batch: Packed) -> Float[Array, "rows tokens answers"]:
     """Credit assignment: how far each token's decisions are held responsible for each loss."""
     rows, index = batch.rows, jnp.arange(batch.rows.tokens.shape[1])
@@ -148,7 +138,7 @@ def _credit(batch: Packed) -> Float[Array, "rows tokens answers"]:
 
 def _uniform(key: PRNGKeyArray, model: Tunable, batch: Packed) -> Array:
     """Against uniform thresholds, a controller skips with exactly its probability."""
-    return jax.random.uniform(key, (model.embeddings.architecture.layers, *batch.rows.tokens.shape))
+    return jax.random.uniform(key, (model.depth, *batch.rows.tokens.shape))
 
 
 def _repeated(batch: Packed, times: int) -> Packed:

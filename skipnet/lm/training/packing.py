@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from runkit.training.epochs import shuffled
 from skipnet.lm.decoding.prompts import Prompt, bucket
@@ -36,6 +37,14 @@ class Packed(NamedTuple):
     predictors: Int[Array, "rows answers"]
     targets: Int[Array, "rows answers"]
     counted: Bool[Array, "rows answers"]
+
+    def cross_entropy(self, predicted: Float[Array, "rows answers vocabulary"]) -> Array:
+        """Of each answer token, from log-probabilities."""
+        return -jnp.take_along_axis(predicted, self.targets[..., None], axis=2)[..., 0]
+
+    def mean(self, values: Float[Array, "rows answers"]) -> Float[Array, ""]:
+        """By row first, so that the result does not depend on how rows are spread over devices."""
+        return values.mean(1, where=self.counted).mean()
 
 
 def row_length(examples: Sequence[Encoded]) -> int:

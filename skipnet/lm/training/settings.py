@@ -17,6 +17,7 @@ StageName = Literal[
     "reinforce",
     "joint",
     "dense",
+    "pruned",
     "static",
     "static_pretrained",
     "reinforce_plain",
@@ -36,6 +37,8 @@ class ChoiceSettings:
     """Measure with a batch's majority deciding each layer, for a run that will be used so."""
     shortlist: bool = False
     """Let the skipping models write only tokens that occur in the training answers."""
+    draft: bool = True
+    """Train a draft head for the chosen model, if its task is to write text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,9 +62,11 @@ class TrainSettings:
     """Examples of each task on which to choose the setting; at most a fifth of them."""
 
     skip: Fraction = 0.3
-    """The share of layers to aim at skipping, and the static baselines' cut."""
+    """The share of layers to aim at skipping, and that a static mask skips."""
     layer_cost: NonNegativeFloat = 0.0
     """The paper's lambda, in nats for each layer run. If set, it steers in place of --skip."""
+    distillation: Annotated[float, Field(ge=0, le=1)] = 0.7
+    """The share of the pruned model's loss that is its divergence from the dense model."""
     tuning: Tuning = "lora"
     rank: PositiveInt = 16
     bottleneck: PositiveInt = 16
@@ -71,7 +76,7 @@ class TrainSettings:
 
     seed: NonNegativeInt = 0
     max_minutes: Positive | None = None
-    """For all the stages together. Each gets its share, and its schedule fits that."""
+    """For the stages that are asked for. Each gets its share, and its schedule fits that."""
     epochs: Positive | None = None
     """Of the first fine-tuning. By default 1, or up to 5 where the examples are few."""
     adapters_length: Positive = 0.05
@@ -79,7 +84,7 @@ class TrainSettings:
     pretrain_length: Positive = 0.04
     reinforce_length: Positive = 0.06
     joint_length: Positive = 1.0
-    """Also of the baselines, which train on the same batches."""
+    """Of the joint, pruned, dense and static stages, which train on the same batches."""
     dense_length: Positive | None = None
     """Gives the dense baseline another length, since it has no cut to heal."""
     finetune_rate: Positive = 1.5e-3
@@ -122,7 +127,7 @@ class Recipe(ChoiceSettings, TrainSettings):
     """What a TOML recipe can hold."""
 
     stages: tuple[StageName, ...] = ()
-    """Run only these now, and those that they start from."""
+    """Run these, and those that they need. By default: pruned, and so dense."""
 
     def arguments(self) -> dict[str, Any]:
         """As `train` takes them."""

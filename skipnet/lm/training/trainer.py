@@ -1,9 +1,8 @@
 """Runs one stage through the shared training loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import cast
 
 import jax
@@ -22,9 +21,10 @@ from skipnet.lm.training.gate_init import calibrated_gates
 from skipnet.lm.training.objectives import Objectives, predict
 from skipnet.lm.training.packing import Packed, Packer
 from skipnet.lm.training.settings import StageName, TrainSettings
-from skipnet.lm.training.stages import COMPARED_WITH, StageResult, lineage, policy_of, stages_of
+from skipnet.lm.training.stages import COMPARED_WITH, StageResult, lineage, stages_of
+from skipnet.lm.training.static_mask import static_mask_loss
 from skipnet.lm.training.tunable import Tunable
-from skipnet.transformer.policies import Learned, Policy, threshold_table
+from skipnet.transformer.policies import Learned, Policy, running_layers, threshold_table
 from skipnet.transformer.tuning import Tuned
 
 VALIDATION_TOKENS = 2048
@@ -42,9 +42,22 @@ class Trainer:
     held_out: Packer
     instructions: Packer
     classifying: bool
+    stages: Sequence[StageName]
+    """Those that share the time budget."""
 
-    def run(self, name: StageName, model: Tunable, directory: RunDirectory) -> StageResult:
-        """`model` holds the results of the stage's parents."""
+    def run(
+        self,
+        name: StageName,
+        model: Tunable,
+        directory: RunDirectory,
+        policy: Policy,
+        teacher: Tuned | None = None,
+        steps: int | None = None,
+    ) -> StageResult:
+        """Train a stage, from a `model` that holds the results of its parents.
+
+        `teacher` holds the arrays of the model to distil. `steps` replaces the stage's own length.
+        """
         model = model.placed(self.mesh)
         if name == "calibrate":
             gates, order = calibrated_gates(model, self.training, self.settings, self.classifying)
@@ -63,18 +76,17 @@ class Trainer:
             rng = np.random.default_rng([self.settings.seed, first_step + step])
             return groups, rng.integers(2**31, size=places.shape, dtype=np.int32)[:, share]
 
-        policy = policy_of(name, self.settings)
         task = Task(
             title=name,
             params=model.arrays(*stages_of(self.settings)[name].trains),
-            loss=stage_loss(name, self.settings, model.embeddings.architecture.layers),
+            loss=stage_loss(name, self.settings, policy, model.depth),
             batch=batch,
             validate=lambda tuned: self._validate(model.holding(tuned).placed(self.mesh), policy),
             # The masks change as a stage goes on, so its losses cannot rank its weights.
             merit=lambda _: None,
-            frozen=model,
+            frozen=model.holding(teacher).placed(self.mesh) if teacher else model,
         )
-        return cast(StageResult, fit(task, self._loop_settings(name), directory, self.mesh))
+        return cast(StageResult, fit(task, self._loop_settings(name, steps), directory, self.mesh))
 
     @property
     def _data_shards(self) -> int:
@@ -97,15 +109,15 @@ class Trainer:
         epochs = self.settings.epochs or float(np.clip(FEWEST_STEPS / epoch, 1, MOST_EPOCHS))
         return math.ceil(epochs * epoch * stages_of(self.settings)[name].length)
 
-    def _loop_settings(self, name: StageName) -> LoopSettings:
+    def _loop_settings(self, name: StageName, steps: int | None) -> LoopSettings:
         stages, budget = stages_of(self.settings), self.settings.max_minutes
-        stage = stages[name]
-        share = stage.length * stage.cost / sum(s.length * s.cost for s in stages.values())
+        work = {n: stages[n].length * stages[n].cost for n in self.stages}
+        share = work[name] / sum(work.values())
         return LoopSettings(
             seed=self.settings.seed,
-            steps=self._steps(name),
+            steps=steps or self._steps(name),
             max_minutes=budget and budget * TRAINING_SHARE_OF_BUDGET * share,
-            learning_rate=stage.learning_rate,
+            learning_rate=stages[name].learning_rate,
             weight_decay=0,
             average_decay=0,
             validations=VALIDATIONS,
@@ -113,24 +125,29 @@ class Trainer:
 
     def _validate(self, model: Tunable, policy: Policy) -> dict[str, float]:
         rows = self.held_out.first_rows(VALIDATION_TOKENS)
-        thresholds = threshold_table(policy, 1, model.embeddings.architecture.layers)[0]
+        thresholds = threshold_table(policy, 1, model.depth)[0]
         outcomes = (predict(model, row, thresholds[:, None, None]) for row in rows)
         loss, ratio = np.mean([(outcome.loss, outcome.skip_ratio) for outcome in outcomes], axis=0)
         return {"loss": float(loss), "skip_ratio": float(ratio)}
 
 
-def stage_loss(name: StageName, settings: TrainSettings, layers: int) -> Callable[..., Array]:
+def stage_loss(
+    name: StageName, settings: TrainSettings, policy: Policy, layers: int
+) -> Callable[..., Array]:
     """As `accumulating_step` takes it."""
     if name == "reinforce_plain":
         name, settings = "reinforce", replace(settings, similarity_boost=0)
-    objectives, policy = Objectives(settings), policy_of(name, settings)
-    if isinstance(policy, Learned):
-        objective = getattr(objectives, name)
-    else:
-        objective = partial(objectives.fixed, jnp.array(threshold_table(policy, 1, layers)[0]))
+    objectives = Objectives(settings)
 
     def loss(tuned: Tuned, model: Tunable, batch: tuple[Packed, Array], progress: Array) -> Array:
         rows, seeds = batch
-        return objective(model.holding(tuned), rows, jax.random.key(seeds[0]), progress)
+        if isinstance(policy, Learned):
+            key = jax.random.key(seeds[0])
+            return getattr(objectives, name)(model.holding(tuned), rows, key, progress)
+        if "adapters" in stages_of(settings)[name].trains:
+            thresholds = jnp.array(threshold_table(policy, 1, layers).T[..., None])
+            return objectives.outcome(model.holding(tuned), rows, thresholds).loss
+        running, weight = running_layers(policy, layers), settings.distillation * (name == "pruned")
+        return static_mask_loss(tuned, model, rows, running, weight, settings.rematerialise)
 
     return loss

@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from skipnet.lm.model.decoder import Decoder, Layer
 from skipnet.lm.model.teacher_forcing import stacked
+from skipnet.lm.training.packing import Packed
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.settings import Precision, Tuning
 from skipnet.transformer.architecture import Architecture
+from skipnet.transformer.layers.block import States
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
 from skipnet.transformer.layers.linear import Linear
 from skipnet.transformer.loading import checkpoint
@@ -42,6 +45,15 @@ class Tunable(NamedTuple):
     @classmethod
     def of(cls, decoder: Decoder) -> "Tunable":
         return cls(decoder.embeddings, stacked(decoder.layers))
+
+    @property
+    def depth(self) -> int:
+        return self.embeddings.architecture.layers
+
+    def predictions(self, states: States, batch: Packed) -> Float[Array, "rows answers vocabulary"]:
+        """Log-probabilities, from those of the last layer's states that predict an answer."""
+        predicting = jnp.take_along_axis(states, batch.predictors[..., None], axis=1)
+        return jax.nn.log_softmax(self.embeddings.logits(predicting))
 
     def arrays(self, *groups: Group) -> Tuned:
         """Each has a leading axis of layers."""

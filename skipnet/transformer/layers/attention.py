@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from runkit import backend
 from skipnet.transformer.architecture import Architecture, Rotary
@@ -17,14 +17,16 @@ SHARED = 0
 """The segment that every other segment of its row can see."""
 
 MAX_CHUNKS = 32
-SHORTEST_PROMPT = 8
-"""Prompts are padded to this. A pass over fewer tokens is a decoding step."""
 _HIDDEN = -1e30
 
 
 class KeysValues(NamedTuple):
     keys: Float[Array, "rows kv_heads tokens head"]
     values: Float[Array, "rows kv_heads tokens head"]
+
+
+type Queries = Float[Array, "rows kv_heads group tokens head"]
+type _Source = tuple[KeysValues, Int[Array, "#rows keys"], Bool[Array, "#rows tokens keys"]]
 
 
 class Placement(NamedTuple):
@@ -56,38 +58,61 @@ def attend(
 ) -> tuple[Float[Array, "rows tokens heads*head"], KeysValues]:
     """Returns the mixed values, and the tokens' own keys and values for the caller to store.
 
-    `projected` holds, for each key head, its queries, its key and its value. `stand_in` is a
-    (rows, tokens) mask of 0.0 and 1.0, and what the masked tokens show instead of their own.
-    `dtype` is that of an accelerator's products over a whole prompt.
+    `stand_in` is a (rows, tokens) mask of 0.0 and 1.0, and what the masked tokens show instead of
+    their own. `dtype` is that of an accelerator's products.
     """
-    rows, tokens, _ = projected.shape
-    parts = projected.reshape(rows, tokens, architecture.kv_heads, -1, architecture.head_width)
-    parts = parts.transpose(0, 2, 3, 1, 4)
-    queries, keys, values = parts[:, :, :-2], parts[:, :, -2], parts[:, :, -1]
-    if placement.rope is not None:
-        queries, keys = rotate(queries, placement.rope), rotate(keys, placement.rope)
-    own = KeysValues(keys, values)
+    queries, own = split_heads(architecture, projected, placement)
     if stand_in is not None:
         share, others = stand_in[0][:, None, :, None], stand_in[1]
         own = jax.tree.map(lambda other, mine: share * other + (1 - share) * mine, others, own)
 
-    chunk = backend.current().query_chunk
-    # JAX's attention has no dropout, and would copy the whole KV cache at every decoding step.
-    if chunk is None and drop is no_dropout and (past is None or tokens >= SHORTEST_PROMPT):
+    chunk, tokens = backend.current().query_chunk, projected.shape[1]
+    # JAX's attention has no dropout.
+    if chunk is None and drop is no_dropout:
         return _attend_whole(architecture, queries, own, placement, past, dtype), own
     chunk = max(chunk or tokens, -(-tokens // MAX_CHUNKS))
-    mixed = [
-        _attend_chunk(
-            architecture, start, queries[..., start : start + chunk, :], own, placement, past, drop
-        )
-        for start in range(0, tokens, chunk)
-    ]
-    return jnp.concatenate(mixed, axis=3).transpose(0, 3, 1, 2, 4).reshape(rows, tokens, -1), own
+    # Packed rows have one shape, but a prompt's row is padded to the longest of its batch.
+    padded, mixed = placement.segments is None, []
+    for start in range(0, tokens, chunk):
+        asking = slice(start, min(start + chunk, tokens))
+        sources = _sources(architecture.causal, asking, own, placement, past)
+        mixed.append(_attend_to(architecture, queries[..., asking, :], sources, padded, drop))
+    return _joined_heads(jnp.concatenate(mixed, axis=3)), own
+
+
+def attend_cached(
+    architecture: Architecture,
+    queries: Queries,
+    cache: KeysValues,
+    positions: Int[Array, "rows tokens"],
+) -> Float[Array, "rows tokens heads*head"]:
+    """Over a cache that holds these tokens too. JAX's attention would copy it at every step."""
+    slots = jnp.arange(cache.keys.shape[2])[None]
+    source = cache, slots, slots <= positions[..., None]
+    return _joined_heads(_attend_to(architecture, queries, [source], True, no_dropout))
+
+
+def split_heads(
+    architecture: Architecture, projected: Float[Array, "rows tokens qkv"], placement: Placement
+) -> tuple[Queries, KeysValues]:
+    """`projected` holds, for each key head, its queries, its key and its value."""
+    parts = projected.reshape(
+        *projected.shape[:2], architecture.kv_heads, -1, architecture.head_width
+    )
+    parts = parts.transpose(0, 2, 3, 1, 4)
+    queries, keys, values = parts[:, :, :-2], parts[:, :, -2], parts[:, :, -1]
+    if placement.rope is not None:
+        queries, keys = rotate(queries, placement.rope), rotate(keys, placement.rope)
+    return queries, KeysValues(keys, values)
+
+
+def _joined_heads(mixed: Queries) -> Float[Array, "rows tokens heads*head"]:
+    return mixed.transpose(0, 3, 1, 2, 4).reshape(len(mixed), mixed.shape[3], -1)
 
 
 def _sources(
     causal: bool, asking: slice, own: KeysValues, placement: Placement, past: KeysValues | None
-) -> list[tuple[KeysValues, Array, Array]]:
+) -> list[_Source]:
     """The keys and values that these queries look at, each with its positions and its mask."""
     end = asking.stop if causal else own.keys.shape[2]
     visible = jnp.tri(asking.stop - asking.start, end, asking.start if causal else end, bool)[None]
@@ -103,7 +128,7 @@ def _sources(
 
 def _attend_whole(
     architecture: Architecture,
-    queries: Float[Array, "rows kv_heads group tokens head"],
+    queries: Queries,
     own: KeysValues,
     placement: Placement,
     past: KeysValues | None,
@@ -128,20 +153,15 @@ def _attend_whole(
     return mixed.reshape(rows, tokens, -1).astype(jnp.float32)
 
 
-def _attend_chunk(
+def _attend_to(
     architecture: Architecture,
-    start: int,
-    queries: Float[Array, "rows kv_heads group chunk head"],
-    own: KeysValues,
-    placement: Placement,
-    past: KeysValues | None,
+    queries: Queries,
+    sources: list[_Source],
+    padded: bool,
     drop: Dropout,
-) -> Float[Array, "rows kv_heads group chunk head"]:
+) -> Queries:
     rows, kv_heads, group, chunk, width = queries.shape
-    sources = _sources(architecture.causal, slice(start, start + chunk), own, placement, past)
     flat_queries = queries.reshape(rows, kv_heads, -1, width)
-    # Packed rows have one shape, but a prompt's row is padded to the longest of its batch.
-    padded = placement.segments is None
 
     def product(spec: str, x: Array, stored: Array, columns: int) -> Array:
         plain = partial(_einsum, spec)

@@ -81,15 +81,22 @@ class Block(nnx.Module):
         drop: Dropout = no_dropout,
     ) -> tuple[States, KeysValues]:
         """The next states, and these tokens' keys and values. See `attend` for the arguments."""
-        a, wiring = self.architecture, self.architecture.wiring
-        mlp_norm = self.mlp_norm or self.attention_norm
-        projected = self.qkv(x if wiring == "post_norm" else self.attention_norm(x))
-        mixed, own = attend(a, projected, placement, past, stand_in, drop, self.qkv.dtype)
+        a, dtype = self.architecture, self.qkv.dtype
+        mixed, own = attend(a, self.project(x), placement, past, stand_in, drop, dtype)
+        return self.finish(x, mixed, drop), own
+
+    def project(self, x: States) -> Float[Array, "rows tokens qkv"]:
+        """What comes before attention."""
+        return self.qkv(x if self.architecture.wiring == "post_norm" else self.attention_norm(x))
+
+    def finish(self, x: States, mixed: Array, drop: Dropout = no_dropout) -> States:
+        """What comes after attention, which gave `mixed`."""
+        wiring, mlp_norm = self.architecture.wiring, self.mlp_norm or self.attention_norm
         attended = x + self.out(mixed)
         if wiring == "post_norm":
             attended = self.attention_norm(attended)
-            return mlp_norm(attended + drop(self._mlp(attended))), own
-        return attended + drop(self._mlp(mlp_norm(attended if wiring == "pre_norm" else x))), own
+            return mlp_norm(attended + drop(self._mlp(attended)))
+        return attended + drop(self._mlp(mlp_norm(attended if wiring == "pre_norm" else x)))
 
     def _mlp(self, x: States) -> States:
         return self.down(_activated(self.architecture, self.up(x)))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -64,24 +64,6 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=True)
 
-    def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Pieces that join to `decode(tokens)`. A character split over tokens waits for its end."""
-        stream, length, shown = DecodeStream(skip_special_tokens=True), 0, 0
-        seen: list[int] = []
-        for token in tokens:
-            seen.append(token)
-            # Byte fallback decodes a run of bytes as one, and a bad byte spoils those before it.
-            # So a run waits for the token that ends it, which one that is left out does not.
-            name = self._tokenizer.id_to_token(token)
-            if name is None or name in self._controls or _BYTE_TOKEN.fullmatch(name):
-                continue
-            piece, shown = stream.step(self._tokenizer, seen[shown:]), len(seen)
-            if piece:
-                length += len(piece)
-                yield piece
-        if rest := self.decode(seen)[length:]:
-            yield rest
-
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
@@ -105,6 +87,30 @@ class Tokenizer:
             if key.endswith("_token") and isinstance(value, str | dict)
         }
         return None if source is None else ChatTemplate(source, tokens, self._folder)
+
+
+class Detokenizer:
+    """Gives a text in pieces as its tokens come. A split character waits for its end."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._owner, self._stream = tokenizer, DecodeStream(skip_special_tokens=True)
+        self._tokens: list[int] = []
+        self._decoded, self._length = 0, 0
+
+    def push(self, token: int) -> str:
+        self._tokens.append(token)
+        # Byte fallback decodes a run of bytes as one, and a bad byte spoils those before it.
+        # So a run waits for the token that ends it, which one that is left out does not.
+        name = (library := self._owner._tokenizer).id_to_token(token)
+        if name is None or name in self._owner._controls or _BYTE_TOKEN.fullmatch(name):
+            return ""
+        piece = self._stream.step(library, self._tokens[self._decoded :]) or ""
+        self._decoded, self._length = len(self._tokens), self._length + len(piece)
+        return piece
+
+    def rest(self) -> str:
+        """What completes the pieces to the `decode` of all the tokens."""
+        return self._owner.decode(self._tokens)[self._length :]
 
 
 def _valid(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Training a draft head on the text that its model writes."""
