@@ -15,7 +15,7 @@ class Rotary:
 class Architecture:
     vocabulary: int
     window: int
-    """The most tokens that the model can attend to."""
+    """The most tokens that the model can attend to. A sliding window masks none of so few."""
     layers: int
     width: int
     embedding_width: int
@@ -33,7 +33,10 @@ class Architecture:
     causal: bool = True
     embedding_norm: bool = False
     final_norm: bool = True
-    attention_bias: bool
+    qk_norm: bool = False
+    """Whether each head's queries and keys are normalised."""
+    qkv_bias: bool
+    out_bias: bool
     mlp_bias: bool
     tied_head: bool
 

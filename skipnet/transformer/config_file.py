@@ -33,6 +33,7 @@ _NEUTRAL = {
     "pruned_heads": {},
     "partial_rotary_factor": 1,
     "use_sliding_window": False,
+    "use_mrope": False,
     "scale_embeddings": False,
 }
 """Settings that are harmless at this value alone."""
@@ -44,6 +45,7 @@ class ConfigFile:
 
     def __init__(self, values: dict[str, Any], source: object) -> None:
         self._unread = {key: value for key, value in values.items() if value is not None}
+        self._null = values.keys() - self._unread.keys()
         self.source = source
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
@@ -60,6 +62,10 @@ class ConfigFile:
 
     def size(self, key: str, default: Any = _REQUIRED) -> int:
         return self.get(key, PositiveInt, default)
+
+    def limit(self, key: str, default: int) -> int | None:
+        """A size where null means no limit, though a missing key means `default`."""
+        return None if key in self._null else self.size(key, default)
 
     def flag(self, key: str, default: bool) -> bool:
         return self.get(key, bool, default)

@@ -44,6 +44,14 @@ SETTINGS = {
     "llama yarn": _LLAMA
     | {"tie_word_embeddings": True, "head_dim": 16}
     | _rope("yarn", original_max_position_embeddings=64, beta_fast=4.0),
+    # The parity test's text has 161 tokens, so it fills these sliding windows exactly.
+    "mistral": _LLAMA | {"head_dim": 12, "sliding_window": 161},
+    "qwen2": _LLAMA
+    | {"use_sliding_window": True, "sliding_window": 161, "max_window_layers": 1}
+    | {"tie_word_embeddings": True},
+    "qwen3": _LLAMA
+    | {"head_dim": 16, "attention_bias": True, "rms_norm_eps": 1e-2}
+    | _rope("linear"),
     "llama deep": _LLAMA
     | _rope("dynamic")
     | {"num_hidden_layers": 6, "hidden_size": 64, "num_attention_heads": 8}

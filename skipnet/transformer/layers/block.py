@@ -40,12 +40,14 @@ def gate_run(mlp_width: int) -> int:
 
 
 class Norm(nnx.Module):
-    def __init__(self, architecture: Architecture, weights: Weights, name: str) -> None:
+    def __init__(
+        self, architecture: Architecture, weights: Weights, name: str, width: int | None = None
+    ) -> None:
         self.centred = architecture.norm == "layer"
         self.epsilon = architecture.norm_epsilon
 
         def vector(part: str) -> nnx.Param:
-            return nnx.Param(weights.array(f"{name}.{part}", architecture.width))
+            return nnx.Param(weights.array(f"{name}.{part}", width or architecture.width))
 
         self.scale = vector("weight") if architecture.norm_affine else None
         self.shift = vector("bias") if architecture.norm_affine and self.centred else None
@@ -66,8 +68,12 @@ class Block(nnx.Module):
         qkv_width = (a.heads + 2 * a.kv_heads) * a.head_width
         one_norm = a.wiring == "parallel_one_norm"
         self.attention_norm = Norm(a, weights, f"{name}.attention_norm")
-        self.qkv = weights.linear(f"{name}.qkv", qkv_width, a.width, a.attention_bias)
-        self.out = weights.linear(f"{name}.out", a.width, a.heads * a.head_width, a.attention_bias)
+        self.qkv = weights.linear(f"{name}.qkv", qkv_width, a.width, a.qkv_bias)
+        self.query_norm, self.key_norm = (
+            Norm(a, weights, f"{name}.{role}", a.head_width) if a.qk_norm else None
+            for role in ("query_norm", "key_norm")
+        )
+        self.out = weights.linear(f"{name}.out", a.width, a.heads * a.head_width, a.out_bias)
         self.mlp_norm = None if one_norm else Norm(a, weights, f"{name}.mlp_norm")
         self.up = weights.linear(f"{name}.up", a.mlp_width * (1 + a.gated), a.width, a.mlp_bias)
         self.down = weights.linear(f"{name}.down", a.width, a.mlp_width, a.mlp_bias)
@@ -83,13 +89,24 @@ class Block(nnx.Module):
         """The next states, and these tokens' keys and values. See `attend` for the arguments."""
         a, wiring = self.architecture, self.architecture.wiring
         mlp_norm = self.mlp_norm or self.attention_norm
-        projected = self.qkv(x if wiring == "post_norm" else self.attention_norm(x))
+        projected = self.project(x)
         mixed, own = attend(a, projected, placement, past, stand_in, drop, self.qkv.dtype)
         attended = x + self.out(mixed)
         if wiring == "post_norm":
             attended = self.attention_norm(attended)
             return mlp_norm(attended + drop(self._mlp(attended))), own
         return attended + drop(self._mlp(mlp_norm(attended if wiring == "pre_norm" else x))), own
+
+    def project(self, x: States) -> Float[Array, "rows tokens qkv"]:
+        """From the block's input to each key head's queries, key and value, before RoPE."""
+        a = self.architecture
+        projected = self.qkv(x if a.wiring == "post_norm" else self.attention_norm(x))
+        if self.query_norm is None or self.key_norm is None:
+            return projected
+        heads = projected.reshape(*x.shape[:-1], a.kv_heads, -1, a.head_width)
+        queries, key, value = heads[..., :-2, :], heads[..., -2:-1, :], heads[..., -1:, :]
+        normalised = [self.query_norm(queries), self.key_norm(key), value]
+        return jnp.concatenate(normalised, axis=-2).reshape(projected.shape)
 
     def _mlp(self, x: States) -> States:
         return self.down(_activated(self.architecture, self.up(x)))

@@ -1,11 +1,12 @@
-"""GPT-2, OPT, Falcon, Llama and DistilBERT: each one's config.json and tensors, in our terms."""
+"""Each family's config.json and tensors, in our terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat
 
 from runkit.errors import UserError
 from skipnet.transformer.architecture import Architecture
@@ -14,6 +15,7 @@ from skipnet.transformer.layers.block import ACTIVATIONS, gate_run
 from skipnet.transformer.layers.positions import read_rotary
 
 _Activation = Literal[tuple(ACTIVATIONS)]  # type: ignore[valid-type]
+_LayerType = Literal["full_attention", "sliding_attention"]
 type _Modules = dict[str, str | Stored]
 
 
@@ -23,6 +25,8 @@ class Stored(NamedTuple):
     names: tuple[str, ...]
     convert: Callable[..., np.ndarray] = lambda _, tensor: tensor
     """From the block's index and each module's weight, or each one's bias, to ours."""
+    restore: Callable[[int, np.ndarray], Sequence[np.ndarray]] = lambda _, tensor: [tensor]
+    """The inverse of `convert`, for a linear layer."""
 
 
 class Family(NamedTuple):
@@ -30,6 +34,14 @@ class Family(NamedTuple):
     modules: _Modules
     unused: str = r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)"
     """Matches the tensors that we compute again or have no use for."""
+    pruned_config: Callable[[Sequence[int]], dict[str, Any]] = lambda kept: {
+        "num_hidden_layers": len(kept)
+    }
+    """What changes in config.json when only these layers are kept."""
+
+    def stored(self, role: str) -> Stored:
+        module = self.modules[role]
+        return Stored((module,)) if isinstance(module, str) else module
 
 
 def read_family(config: ConfigFile, causal: bool) -> Family:
@@ -70,25 +82,32 @@ def _gpt2(config: ConfigFile) -> Family:
         activation=config.get("activation_function", _Activation, "gelu_new"),
         positions="learned",
         norm_epsilon=config.get("layer_norm_epsilon", PositiveFloat, 1e-5),
-        attention_bias=True,
+        qkv_bias=True,
+        out_bias=True,
         mlp_bias=True,
         tied_head=config.flag("tie_word_embeddings", True),
     )
 
+    # Folding the scale into the queries keeps every block's program the same.
+    def scale(index: int) -> float:
+        return (width // heads) ** (unscaled / 2) / (index + 1) ** by_depth
+
     def qkv(index: int, tensor: np.ndarray) -> np.ndarray:
-        # Folding the scale into the queries keeps every block's program the same.
         queries, keys, values = np.split(tensor.T.astype(np.float32), 3)
-        scale = (width // heads) ** (unscaled / 2) / (index + 1) ** by_depth
-        return _interleave(heads, queries * scale, keys, values)
+        return _interleave(heads, queries * scale(index), keys, values)
+
+    def c_attn(index: int, tensor: np.ndarray) -> list[np.ndarray]:
+        queries, keys, values = _deinterleave(heads, tensor, (1, 1, 1))
+        return [np.concatenate([queries / scale(index), keys, values]).T]
 
     def transposed(name: str) -> Stored:
-        return Stored((name,), lambda _, tensor: tensor.T)
+        return Stored((name,), lambda _, tensor: tensor.T, lambda _, tensor: [tensor.T])
 
     modules: _Modules = {
         "embedding": "wte",
         "positions": "wpe",
         "attention_norm": "h.{}.ln_1",
-        "qkv": Stored(("h.{}.attn.c_attn",), qkv),
+        "qkv": Stored(("h.{}.attn.c_attn",), qkv, c_attn),
         "out": transposed("h.{}.attn.c_proj"),
         "mlp_norm": "h.{}.ln_2",
         "up": transposed("h.{}.mlp.c_fc"),
@@ -96,7 +115,7 @@ def _gpt2(config: ConfigFile) -> Family:
         "norm": "ln_f",
         "head": "lm_head",
     }
-    return Family(architecture, modules)
+    return Family(architecture, modules, pruned_config=lambda kept: {"n_layer": len(kept)})
 
 
 def _opt(config: ConfigFile) -> Family:
@@ -114,7 +133,8 @@ def _opt(config: ConfigFile) -> Family:
         norm_affine=config.flag("layer_norm_elementwise_affine", True),
         wiring="pre_norm" if pre_norm else "post_norm",
         final_norm=not config.flag("_remove_final_layer_norm", False) and pre_norm,
-        attention_bias=bias,
+        qkv_bias=bias,
+        out_bias=bias,
         mlp_bias=bias,
         tied_head=config.flag("tie_word_embeddings", True),
     )
@@ -160,7 +180,8 @@ def _falcon(config: ConfigFile) -> Family:
         positions="alibi" if config.flag("alibi", False) else rotary,
         norm_epsilon=config.get("layer_norm_epsilon", PositiveFloat, 1e-5),
         wiring="parallel" if two_norms else "parallel_one_norm" if parallel else "pre_norm",
-        attention_bias=bias,
+        qkv_bias=bias,
+        out_bias=bias,
         mlp_bias=bias,
         tied_head=config.flag("tie_word_embeddings", True),
     )
@@ -179,9 +200,58 @@ def _falcon(config: ConfigFile) -> Family:
 
 
 def _llama(config: ConfigFile) -> Family:
+    bias, mlp_bias = config.flag("attention_bias", False), config.flag("mlp_bias", False)
+    return _llama_like(config, 2048, qkv_bias=bias, out_bias=bias, mlp_bias=mlp_bias)
+
+
+def _mistral(config: ConfigFile) -> Family:
+    return _within(config.limit("sliding_window", 4096), _llama_like(config, 131_072))
+
+
+def _qwen2(config: ConfigFile) -> Family:
+    return _with_layer_types(config, _llama_like(config, 32_768, qkv_bias=True))
+
+
+def _qwen3(config: ConfigFile) -> Family:
+    bias = config.flag("attention_bias", False)
+    family = _llama_like(config, 32_768, 128, qkv_bias=bias, out_bias=bias, qk_norm=True)
+    return _with_layer_types(config, family)
+
+
+def _with_layer_types(config: ConfigFile, family: Family) -> Family:
+    """Qwen can give some layers a sliding window: by name, or all from one of them on."""
+    layers, sliding = family.architecture.layers, config.limit("sliding_window", 4096)
+    sliding = sliding if config.flag("use_sliding_window", False) else None
+    first = config.get("max_window_layers", NonNegativeInt, 28)
+    usual = [f"{'sliding' if sliding and i >= first else 'full'}_attention" for i in range(layers)]
+    if len(types := config.get("layer_types", list[_LayerType], usual)) != layers:
+        raise UserError(f"{config.source}: layer_types does not name every layer; restore the file")
+
+    def pruned_config(kept: Sequence[int]) -> dict[str, Any]:
+        return family.pruned_config(kept) | {
+            "layer_types": [types[index] for index in kept],
+            "max_window_layers": sum(index < first for index in kept),
+        }
+
+    limited = _within(sliding if "sliding_attention" in types else None, family)
+    return limited._replace(pruned_config=pruned_config)
+
+
+def _within(sliding_window: int | None, family: Family) -> Family:
+    """We do not mask a sliding window, so a text must be short enough for it to hide nothing."""
+    a = family.architecture
+    return family._replace(
+        architecture=replace(a, window=min(a.window, sliding_window or a.window))
+    )
+
+
+def _llama_like(
+    config: ConfigFile, default_window: int, default_head_width: int | None = None, **options: bool
+) -> Family:
+    """`options` are the fields of `Architecture` in which Llama's descendants differ."""
     width, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    head_width = config.size("head_dim", width // heads)
-    window = config.size("max_position_embeddings", 2048)
+    head_width = config.size("head_dim", default_head_width or width // heads)
+    window = config.size("max_position_embeddings", default_window)
     architecture = _sized(config, width, heads)(
         window=window,
         layers=config.size("num_hidden_layers"),
@@ -193,16 +263,19 @@ def _llama(config: ConfigFile) -> Family:
         positions=read_rotary(config, head_width, window),
         norm="rms",
         norm_epsilon=config.get("rms_norm_eps", PositiveFloat, 1e-6),
-        attention_bias=config.flag("attention_bias", False),
-        mlp_bias=config.flag("mlp_bias", False),
         tied_head=config.flag("tie_word_embeddings", False),
+        **dict.fromkeys(["qkv_bias", "out_bias", "mlp_bias"], False) | options,
     )
-    block = "layers.{}."
+    block, kv_heads = "layers.{}.", architecture.kv_heads
     runs = architecture.mlp_width // gate_run(architecture.mlp_width)
     modules: _Modules = {
         "embedding": "embed_tokens",
         "attention_norm": block + "input_layernorm",
-        "qkv": _fused(architecture.kv_heads, *(f"{block}self_attn.{p}_proj" for p in "qkv")),
+        "qkv": _fused(
+            kv_heads, *(f"{block}self_attn.{p}_proj" for p in "qkv"), first=heads // kv_heads
+        ),
+        "query_norm": block + "self_attn.q_norm",
+        "key_norm": block + "self_attn.k_norm",
         "out": block + "self_attn.o_proj",
         "mlp_norm": block + "post_attention_layernorm",
         "up": _fused(runs, block + "mlp.gate_proj", block + "mlp.up_proj"),
@@ -229,7 +302,8 @@ def _distilbert(config: ConfigFile) -> Family:
         causal=False,
         embedding_norm=True,
         final_norm=False,
-        attention_bias=True,
+        qkv_bias=True,
+        out_bias=True,
         mlp_bias=True,
         tied_head=True,
     )
@@ -249,8 +323,14 @@ def _distilbert(config: ConfigFile) -> Family:
     return Family(architecture, modules, unused)
 
 
-def _fused(groups: int, *names: str) -> Stored:
-    return Stored(names, lambda _, *tensors: _interleave(groups, *tensors))
+def _fused(groups: int, *names: str, first: int = 1) -> Stored:
+    """The first module has `first` times as many rows as each of the others."""
+    shares = first, *(1 for _ in names[1:])
+    return Stored(
+        names,
+        lambda _, *tensors: _interleave(groups, *tensors),
+        lambda _, tensor: _deinterleave(groups, tensor, shares),
+    )
 
 
 def _interleave(groups: int, *tensors: np.ndarray) -> np.ndarray:
@@ -260,12 +340,22 @@ def _interleave(groups: int, *tensors: np.ndarray) -> np.ndarray:
     return joined.reshape(-1, *rest)
 
 
+def _deinterleave(groups: int, joined: np.ndarray, shares: Sequence[int]) -> list[np.ndarray]:
+    """The inverse of `_interleave`, for tensors whose rows are in these proportions."""
+    rest = joined.shape[1:]
+    parts = np.split(joined.reshape(groups, sum(shares), -1), np.cumsum(shares[:-1]), axis=1)
+    return [part.reshape(-1, *rest) for part in parts]
+
+
 type _Readers = dict[str, tuple[Callable[[ConfigFile], Family], tuple[str, ...]]]
 _DECODERS: _Readers = {
     "gpt2": (_gpt2, ("GPT2LMHeadModel",)),
     "opt": (_opt, ("OPTForCausalLM",)),
     "falcon": (_falcon, ("FalconForCausalLM",)),
     "llama": (_llama, ("LlamaForCausalLM", "LLaMAForCausalLM")),
+    "mistral": (_mistral, ("MistralForCausalLM",)),
+    "qwen2": (_qwen2, ("Qwen2ForCausalLM",)),
+    "qwen3": (_qwen3, ("Qwen3ForCausalLM",)),
 }
 _BERT_HEADS = "MaskedLM MultipleChoice QuestionAnswering SequenceClassification TokenClassification"
 _BERT_CLASSES = "DistilBertModel", *(f"DistilBertFor{head}" for head in _BERT_HEADS.split())

@@ -46,6 +46,10 @@ def folder(tiny_folder, tmp_path):
         ({"hidden_act": "tanh"}, "hidden_act = 'tanh' is unsupported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor would be"),
+        (
+            {"model_type": "qwen2", "architectures": None, "layer_types": ["full_attention"]},
+            "layer_types does not name every layer",
+        ),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"num_hidden_layers": 5}, r"layers\.5\..* unmatched"),
@@ -77,6 +81,67 @@ def test_the_harmless_keys_of_published_configs_change_nothing(name, keys, tmp_p
     expected, path = family_of(tmp_path).architecture, tmp_path / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))
     assert family_of(tmp_path).architecture == expected
+
+
+def published(kind, width, mlp_width, layers, heads, kv_heads, window, vocabulary, **others):
+    """The keys that transformers 4 wrote for every descendant of Llama."""
+    return {
+        "architectures": [f"{kind.capitalize()}ForCausalLM"],
+        "attention_dropout": 0.0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "hidden_act": "silu",
+        "hidden_size": width,
+        "initializer_range": 0.02,
+        "intermediate_size": mlp_width,
+        "max_position_embeddings": window,
+        "model_type": kind,
+        "num_attention_heads": heads,
+        "num_hidden_layers": layers,
+        "num_key_value_heads": kv_heads,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000,
+        "tie_word_embeddings": kind != "mistral",
+        "torch_dtype": "bfloat16",
+        "transformers_version": "4.43.1",
+        "use_cache": True,
+        "vocab_size": vocabulary,
+    } | others
+
+
+MISTRAL_7B = published("mistral", 4096, 14336, 32, 32, 8, 32768, 32000)
+QWEN2_5 = published("qwen2", 896, 4864, 24, 14, 2, 32768, 151936, max_window_layers=21)
+QWEN2_5 |= {"sliding_window": 32768, "use_sliding_window": False}
+QWEN3 = published("qwen3", 1024, 3072, 28, 16, 8, 40960, 151936, max_window_layers=28)
+QWEN3 |= {"attention_bias": False, "head_dim": 128, "rope_scaling": None}
+QWEN3 |= {"sliding_window": None, "use_sliding_window": False}
+SLIDING = {"use_sliding_window": True, "sliding_window": 512}
+
+
+@pytest.mark.parametrize(
+    ("config", "window", "billions"),
+    [
+        pytest.param(MISTRAL_7B | {"sliding_window": 4096}, 4096, 7.24, id="Mistral v0.1"),
+        pytest.param(
+            MISTRAL_7B | {"sliding_window": None, "vocab_size": 32768}, 32768, 7.25, id="v0.3"
+        ),
+        pytest.param(MISTRAL_7B, 4096, 7.24, id="the default sliding window"),
+        pytest.param(QWEN2_5, 32768, 0.49, id="Qwen2.5-0.5B-Instruct"),
+        pytest.param(QWEN2_5 | {"sliding_window": 512, "use_mrope": False}, 32768, 0.49, id="off"),
+        pytest.param(QWEN2_5 | SLIDING, 512, 0.49, id="the last layers slide"),
+        pytest.param(QWEN3, 40960, 0.6, id="Qwen3-0.6B"),
+        pytest.param(QWEN3 | SLIDING, 40960, 0.6, id="no layer slides"),
+        pytest.param(
+            QWEN3 | SLIDING | {"layer_types": ["sliding_attention"] * 28}, 512, 0.6, id="by name"
+        ),
+    ],
+)
+def test_published_configs_are_read_and_a_sliding_window_limits_the_context(
+    config, window, billions, tmp_path
+):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    architecture = family_of(tmp_path).architecture
+    assert (architecture.window, round(architecture.parameters / 1e9, 2)) == (window, billions)
 
 
 def test_a_config_is_checked_before_the_weights_are_downloaded(folder, tmp_path, monkeypatch):
