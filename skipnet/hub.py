@@ -14,11 +14,18 @@ from safetensors import SafetensorError, safe_open
 from runkit.errors import UserError
 from runkit.storage.rundir import RunDirectory
 
-_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"]
-_FILES += ["chat_template.jinja", "preprocessor_config.json"]
-_FILES += ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
+TOKENIZER_FILES += ["vocab.json", "merges.txt", "added_tokens.json"]
+_SMALL_FILES = ["config.json", "generation_config.json", "preprocessor_config.json"]
+_SMALL_FILES += TOKENIZER_FILES
+_FILES = [*_SMALL_FILES, "model*.safetensors", WEIGHTS_INDEX]
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _FINGERPRINTED_TENSORS = 6
+_CONVERT = (
+    "a .bin file is a pickle, which can run code, so if you trust it, load the model and its "
+    "tokenizer in transformers, write both with save_pretrained, and give that folder"
+)
 
 
 def model_folder(
@@ -31,26 +38,48 @@ def model_folder(
     Args:
         name: A folder, or a model's name on the hub.
         needs: The hub is not asked if the cache holds these files and the weights.
-        check: Called before a download with a folder that holds config.json, to refuse a model
-            before its weights are fetched.
+        check: Called during a download with a folder that holds all but the weights, to refuse
+            a model before those are fetched.
+
+    Raises:
+        UserError: If the model cannot be found, or the hub has no safetensors weights for it.
     """
     if (folder := Path(name).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
             raise UserError(f"{folder}: has no config.json; give a model's folder or hub name")
         return folder
 
-    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     with _asking_the_hub(name):
         cached = try_to_load_from_cache(str(name), "config.json")
     if isinstance(cached, str) and _is_whole(Path(cached).parent, needs):
         return Path(cached).parent
-    if check:
-        with _asking_the_hub(name):
-            config = Path(hf_hub_download(str(name), "config.json"))
-        check(config.parent)
     with _asking_the_hub(name):
-        return Path(snapshot_download(str(name), allow_patterns=_FILES))
+        folder = Path(snapshot_download(str(name), allow_patterns=_SMALL_FILES))
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{name}: has no config.json; give a model in transformers' format")
+    if check:
+        check(folder)
+    with _asking_the_hub(name):
+        folder = Path(snapshot_download(str(name), allow_patterns=_FILES))
+    if not _is_whole(folder, ()):
+        raise UserError(f"{name}: has no {WEIGHTS}, so no weights were downloaded; {_CONVERT}")
+    return folder
+
+
+def has_only_gpt2_vocabulary(folder: Path) -> bool:
+    """Whether vocab.json and merges.txt stand in for tokenizer.json, as they do in OPT's folders.
+
+    Other families have these files too, but split a text by rules that only tokenizer.json holds.
+    """
+    kind = read_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    return (
+        not (folder / "tokenizer.json").exists()
+        and all((folder / name).is_file() for name in ("vocab.json", "merges.txt"))
+        and read_json(folder / "config.json").get("model_type") in ("gpt2", "opt")
+        and kind in (None, "GPT2Tokenizer", "GPT2TokenizerFast")
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,10 +100,7 @@ class Tensors:
         self.files: dict[str, Path] = {}
         for path in _weight_files(folder):
             if not path.is_file():
-                raise UserError(
-                    f"{path}: missing; weights must be safetensors, since a .bin file is a pickle: "
-                    "convert one with transformers' save_pretrained"
-                )
+                raise UserError(f"{path}: missing; {_CONVERT}")
             with _opened(path) as file:
                 self.files |= dict.fromkeys(file.keys(), path)
 
@@ -121,14 +147,16 @@ def _fingerprint(folder: Path) -> str:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    shards = read_json(index := folder / "model.safetensors.index.json").get("weight_map", {})
+    shards = read_json(index := folder / WEIGHTS_INDEX).get("weight_map", {})
     if not (isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
         raise UserError(f"{index}: its weight_map names no files; restore the model's own file")
-    return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
+    return [folder / name for name in sorted(set(shards.values())) or [WEIGHTS]]
 
 
 def _is_whole(folder: Path, needs: Sequence[str]) -> bool:
     """Another program may have cached only some of a model's files."""
+    if has_only_gpt2_vocabulary(folder):
+        needs = [name for name in needs if name != "tokenizer.json"]
     return all(path.is_file() for path in [*_weight_files(folder), *map(folder.joinpath, needs)])
 
 

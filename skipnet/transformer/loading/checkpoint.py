@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import jax
@@ -18,6 +17,7 @@ from skipnet.transformer.layers.block import Block
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
 from skipnet.transformer.layers.linear import Linear
 from skipnet.transformer.loading.families import Family, Stored, read_family
+from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.sharding import module_shardings, weight_sharding
 
 type MakeLinear = Callable[[str, Array, Array | None], Linear]
@@ -33,8 +33,8 @@ def family_of(folder: Path, causal: bool = True) -> Family:
 
 
 def checked_folder(name: str | Path, causal: bool = True) -> Path:
-    """`model_folder`, which downloads no weights of a model whose config.json is unsupported."""
-    return model_folder(name, check=partial(family_of, causal=causal))
+    """`model_folder`, which downloads no weights if the config or the tokenizer is unusable."""
+    return model_folder(name, check=lambda folder: (family_of(folder, causal), Tokenizer(folder)))
 
 
 def load(
@@ -43,14 +43,14 @@ def load(
     """The folder's model on `mesh`. A missing or unmatched tensor is a `UserError`."""
     family = family_of(folder, causal)
     architecture = family.architecture
-    weights = _Checkpoint(folder, family, make_linear, mesh)
+    weights = Checkpoint(folder, family, make_linear, mesh)
     embeddings = EmbeddingsAndHead(architecture, weights)
     blocks = [Block(architecture, weights, index) for index in range(architecture.layers)]
     weights.finish()
     return embeddings, blocks
 
 
-class _Checkpoint:
+class Checkpoint:
     """Converts each tensor as it is read, so the model is never held in two forms."""
 
     def __init__(self, folder: Path, family: Family, make_linear: MakeLinear, mesh: Mesh) -> None:
@@ -72,29 +72,36 @@ class _Checkpoint:
         placed = jax.device_put(converted, module_shardings(self._mesh, converted))
         return jax.block_until_ready(placed[role])
 
+    def locate(self, name: str) -> tuple[Stored, int]:
+        """Where our module `name` is stored, and the index of its block."""
+        *block, role = name.split(".")
+        return self._family.stored(role), int(block[-1]) if block else 0
+
+    def prefix(self, name: str) -> str:
+        """What the files put before a tensor's name, such as "model."."""
+        return self._names[name].removesuffix(name)
+
     def finish(self) -> None:
         if self._family.architecture.tied_head and "lm_head.weight" in self._unread:
-            embedding = self._read(f"{self._family.modules['embedding']}.weight")
-            if not np.array_equal(self._read("lm_head.weight"), embedding):
+            embedding = self.read(f"{self._family.modules['embedding']}.weight")
+            if not np.array_equal(self.read("lm_head.weight"), embedding):
                 raise self._mismatch("lm_head.weight differs from the embedding that it is tied to")
         if self._unread:
             raise self._mismatch(f"{min(self._unread)} ({len(self._unread)} in all) is unmatched")
 
     def _placed(self, name: str, shape: tuple[int, ...], dtype: type | None = None) -> Array:
-        *block, role, part = name.split(".")
-        index = int(block[-1]) if block else 0
-        stored = self._family.modules[role]
-        stored = Stored((stored,)) if isinstance(stored, str) else stored
-        names = [f"{module.format(index)}.{part}" for module in stored.names]
+        module, _, part = name.rpartition(".")
+        role, (stored, index) = module.rpartition(".")[2], self.locate(module)
+        names = stored.tensor_names(index, part)
         try:
-            tensor = stored.convert(index, *map(self._read, names))
+            tensor = stored.convert(index, *map(self.read, names))
         except ValueError:
             tensor = None
         if tensor is None or tensor.shape != shape:
             raise self._mismatch(f"{' with '.join(names)} has the wrong shape")
         return jax.device_put(np.asarray(tensor, dtype), weight_sharding(self._mesh, role, shape))
 
-    def _read(self, name: str) -> np.ndarray:
+    def read(self, name: str) -> np.ndarray:
         if name not in self._names:
             raise self._mismatch(f"{name} is missing")
         self._unread.discard(name)

@@ -28,6 +28,10 @@ class Stored(NamedTuple):
     restore: Callable[[int, np.ndarray], Sequence[np.ndarray]] = lambda _, tensor: [tensor]
     """The inverse of `convert`, for a linear layer."""
 
+    def tensor_names(self, index: int, part: str) -> list[str]:
+        """Of each module's weight or bias in that block."""
+        return [f"{module.format(index)}.{part}" for module in self.names]
+
 
 class Family(NamedTuple):
     architecture: Architecture

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -12,7 +13,8 @@ from tokenizers.decoders import DecodeStream
 
 from runkit.errors import UserError
 from runkit.storage.files import read_text
-from skipnet.hub import read_json
+from skipnet.hub import has_only_gpt2_vocabulary, read_json
+from skipnet.transformer.loading.byte_level_bpe import gpt2_tokenizer
 from skipnet.transformer.loading.chat import ChatTemplate, Message, checked_messages, map_strings
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -23,17 +25,11 @@ _TEXTS_AT_ONCE = 1024
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        except Exception as error:  # The library raises nothing more specific.
-            raise UserError(
-                f"{folder / 'tokenizer.json'}: {error}; write it with transformers' "
-                "AutoTokenizer.save_pretrained"
-            ) from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self._settings = read_json(folder / "special_tokens_map.json")
         self._settings |= read_json(folder / "tokenizer_config.json")
+        self._tokenizer = _read_tokenizer(folder, self._settings)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder().values()
         self._controls = {token.content for token in added if token.special}
         controls = map(re.escape, sorted(self._controls))
@@ -105,6 +101,21 @@ class Tokenizer:
             if key.endswith("_token") and isinstance(value, str | dict)
         }
         return None if source is None else ChatTemplate(source, tokens, self._folder)
+
+
+def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    path, from_parts = folder / "tokenizer.json", has_only_gpt2_vocabulary(folder)
+    try:
+        if from_parts:
+            return gpt2_tokenizer(folder, settings)
+        return tokenizers.Tokenizer.from_file(str(path))
+    except UserError:
+        raise
+    except Exception as error:  # The library raises nothing more specific.
+        cause = f"cannot be built from vocab.json and merges.txt ({error})" if from_parts else error
+        raise UserError(
+            f"{path}: {cause}; write it with transformers' AutoTokenizer.save_pretrained"
+        ) from None
 
 
 def _valid(text: str) -> str:

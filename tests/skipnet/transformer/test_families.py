@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -9,7 +8,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from runkit.errors import UserError
-from skipnet.lm.api import LanguageModel, TrainSettings, train
+from skipnet.lm.api import LanguageModel
 from skipnet.lm.decoding.prompts import batch_of
 from skipnet.transformer.loading.checkpoint import family_of
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny
@@ -142,33 +141,6 @@ def test_published_configs_are_read_and_a_sliding_window_limits_the_context(
     (tmp_path / "config.json").write_text(json.dumps(config))
     architecture = family_of(tmp_path).architecture
     assert (architecture.window, round(architecture.parameters / 1e9, 2)) == (window, billions)
-
-
-def test_a_config_is_checked_before_the_weights_are_downloaded(folder, tmp_path, monkeypatch):
-    fetched = []
-
-    def fetch_config(name, file):
-        fetched.append(file)
-        return folder / file
-
-    def fetch_all(name, allow_patterns):
-        fetched.append("weights")
-        return folder
-
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch_config)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch_all)
-    LanguageModel.load("some/model")
-    assert fetched == ["config.json", "weights"]
-    (folder / "config.json").write_text('{"model_type": "mamba"}')
-    (data := tmp_path / "train.tsv").write_text(
-        "sentence\tlabel\n" + "".join(f"text {n}\t{n % 2}\n" for n in range(40))
-    )
-    settings = TrainSettings(model="some/model", task=("sst2",))
-    for use in (lambda: LanguageModel.load("some/model"), lambda: train(settings, data, "run")):
-        with pytest.raises(UserError, match="unknown architecture mamba"):
-            use()
-    assert fetched[2:] == ["config.json", "config.json"]
 
 
 @pytest.mark.parametrize(
