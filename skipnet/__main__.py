@@ -7,6 +7,7 @@ COMMANDS: dict[tuple[str, ...], str] = {
     ("lm", "train"): "teach a model a task, and which layers it can skip",
     ("lm", "evaluate"): "score and time a run or a model on a task",
     ("lm", "report"): "set a run beside its baselines, as a page",
+    ("lm", "export"): "write a run or a pruned model as a folder that transformers loads",
     ("vision", "compress"): "prune and quantise a ResNet into an ONNX file",
     ("vision", "evaluate"): "measure the accuracy, size and speed of a run or a model",
     ("vision", "predict"): "name what images show",

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -31,6 +32,29 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@contextmanager
+def new_folder(path: str | Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` only if the block finishes.
+
+    Raises:
+        UserError: Unless `path` is missing or an empty folder.
+    """
+    path = local_path(path).resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path}: exists, and is not an empty folder; choose a new --out")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(PARTIAL_SUFFIX, f"{path.name}.", path.parent) as private:
+            # A temporary folder itself can be read only by its owner.
+            (partial := Path(private, path.name)).mkdir()
+            yield partial
+            partial.replace(path)
+    except OSError as error:
+        raise write_failure(path, error) from None
+    for file in path.iterdir():
+        write_back(file)
 
 
 def remove(path: Path) -> None:

@@ -6,6 +6,7 @@ from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.report.page import write_report
 from skipnet.lm.report.picture import draw_layers
 from skipnet.lm.runs.evaluation import evaluate
+from skipnet.lm.runs.export import export
 from skipnet.lm.runs.pipeline import load_recipe, train
 from skipnet.lm.runs.trained import TrainedRun
 from skipnet.lm.training.footprint import training_footprint
@@ -35,6 +36,7 @@ __all__ = [
     "decoding_footprint",
     "draw_layers",
     "evaluate",
+    "export",
     "load_recipe",
     "train",
     "training_footprint",

@@ -30,7 +30,7 @@ class ModelFlags:
     """The model, and how it runs."""
 
     model: str | None = None
-    """A Hugging Face name or a local folder: GPT-2, OPT, Falcon or Llama."""
+    """A Hugging Face name or a local folder: GPT-2, OPT, Falcon, Llama, Mistral or Qwen."""
     run: Path | None = None
     """A trained run, at the setting that it chose. Add --model if its base model has moved."""
     dense: bool = False
@@ -80,6 +80,11 @@ class ModelFlags:
             model = model.restricted_to(read_text(local_path(self.vocabulary)).splitlines(True))
         return model.using(self._policy(model)), run
 
+    def named_policy(self) -> policies.Policy | None:
+        """The skip policy that the flags name, if any. Only calibration loads the model."""
+        self._check()
+        return self.load()[0].policy if self.calibration else self._rule()
+
     def _check(self) -> None:
         if not self.run and (self.dense or self.stage or self.whole_head or not self.model):
             raise UserError(
@@ -94,12 +99,15 @@ class ModelFlags:
                 raise UserError(f"--policy {policy} {verb} --{flag}; see --help")
 
     def _policy(self, model: "LanguageModel") -> policies.Policy:
+        if self.calibration and self.skip is not None:
+            return model.least_useful_layers(read_text(local_path(self.calibration)), self.skip)
+        return self._rule() or model.policy
+
+    def _rule(self) -> policies.Policy | None:
         if self.threshold is not None:
             return policies.Learned(self.threshold)
         if self.layers is not None:
             return policies.FixedLayers(self.layers)
         if self.skip is None:
-            return policies.NoSkipping() if self.policy else model.policy
-        if self.calibration:
-            return model.least_useful_layers(read_text(local_path(self.calibration)), self.skip)
+            return policies.NoSkipping() if self.policy else None
         return (policies.StaticCut if self.policy == "static" else policies.SkipDecode)(self.skip)

@@ -123,8 +123,8 @@ class TrainedRun:
         model = LanguageModel.load(self.base, precision, make_linear=make_linear)
         decoder = with_tuned_controllers(model.engine.decoder, tuned, self.settings.bottleneck)
         engine = Engine(decoder, model.engine.mesh, precision)
-        if shortlist and stage != "dense":
-            engine = engine.restricted_to(self._shortlisted(engine.architecture.vocabulary))
+        if shortlist and (tokens := self.shortlist(stage, engine.architecture.vocabulary)):
+            engine = engine.restricted_to(tokens)
         return replace(model, engine=engine, policy=self.policy(stage))
 
     def policy(self, stage: StageName) -> Policy:
@@ -167,7 +167,10 @@ class TrainedRun:
     def save_shortlist(self, tokens: Sequence[int]) -> None:
         write_json(self._shortlist, {"tokens": tokens})
 
-    def _shortlisted(self, vocabulary: int) -> list[int]:
+    def shortlist(self, stage: StageName, vocabulary: int) -> list[int] | None:
+        """The tokens that a stage's model may write under a shortlist. The baseline has none."""
+        if stage == "dense":
+            return None
         if not (path := self._shortlist).exists():
             raise UserError(f"{path}: missing; {_TRAIN_AGAIN}")
         check_stored(ShortlistFile, stored := read_json(path, _TRAIN_AGAIN), path, _TRAIN_AGAIN)
