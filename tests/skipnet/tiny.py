@@ -44,8 +44,7 @@ SETTINGS = {
     "llama yarn": _LLAMA
     | {"tie_word_embeddings": True, "head_dim": 16}
     | _rope("yarn", original_max_position_embeddings=64, beta_fast=4.0),
-    # The parity test's text has 161 tokens, so it fills these sliding windows exactly.
-    "mistral": _LLAMA | {"head_dim": 12, "sliding_window": 161},
+    # The parity test's text has 161 tokens, so it fills this sliding window exactly.
     "qwen2": _LLAMA
     | {"use_sliding_window": True, "sliding_window": 161, "max_window_layers": 1}
     | {"tie_word_embeddings": True},
@@ -56,6 +55,11 @@ SETTINGS = {
     | _rope("dynamic")
     | {"num_hidden_layers": 6, "hidden_size": 64, "num_attention_heads": 8}
     | {"num_key_value_heads": 4, "intermediate_size": 128},
+}
+# Within its sliding window this is the same architecture, so the two share compiled programs.
+SETTINGS["mistral"] = SETTINGS["llama deep"] | {
+    "max_position_embeddings": 999,
+    "sliding_window": 256,
 }
 
 

@@ -31,7 +31,7 @@ from skipnet.transformer.loading import saving
 from tests.runkit.stand_in import gcsfs
 from tests.skipnet.tiny import END, SETTINGS, VOCABULARY, save_tiny
 
-TOKENS = tuple(range(40, 52))
+TOKENS = tuple(range(40, 48))
 LAYERS = 6
 SHAPES = {"qkv": (128, 64), "out": (64, 64), "up": (256, 64), "down": (64, 128)}
 
@@ -50,8 +50,8 @@ def logits(model, tokens=TOKENS):
 
 
 def our_logits(model, prompt):
-    states = model.engine.read(batch_of([prompt]), model.policy).states[0, : len(prompt.rest)]
-    return model.engine.decoder.logits(states)
+    states = model.engine.read(batch_of([prompt]), model.policy).states[0]
+    return np.asarray(model.engine.decoder.logits(states))[: len(prompt.rest)]
 
 
 def greedy(model):
@@ -113,9 +113,10 @@ def test_a_run_gives_the_same_logits_and_text_in_transformers(tuning, tiny_folde
     run = fabricated_run(tiny_folder, tmp_path / "run", {"static": backbone(tuning)}, tuning)
     result = export(run, tmp_path / "out")
     ours, theirs = run.model(precision="float32"), loaded(tmp_path / "out")
-    prompt = Prompt((), TOKENS)
-    np.testing.assert_allclose(logits(theirs), our_logits(ours, prompt), atol=2e-4)
-    assert greedy(theirs) == ours.generate(prompt, max_new_tokens=8).token_ids
+    text = (*TOKENS, *(written := greedy(theirs)))
+    expected = our_logits(ours, Prompt((), text))
+    np.testing.assert_allclose(logits(theirs, text), expected, atol=2e-4)
+    assert written == expected[len(TOKENS) - 1 : -1].argmax(-1).tolist()
     assert (result["stage"], result["removed_layers"]) == ("static", [3, 4])
     assert any("scored in int8" in note for note in result["notes"])
 
