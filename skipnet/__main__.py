@@ -8,6 +8,7 @@ COMMANDS: dict[tuple[str, ...], str] = {
     ("lm", "draft"): "train a draft head, so that a model writes the same text sooner",
     ("lm", "evaluate"): "score and time a run or a model on a task",
     ("lm", "report"): "set a run beside its baselines, as a page",
+    ("lm", "export"): "write a run or a pruned model as a folder that transformers loads",
     ("vision", "compress"): "prune and quantise a ResNet into an ONNX file",
     ("vision", "evaluate"): "measure the accuracy, size and speed of a run or a model",
     ("vision", "predict"): "name what images show",

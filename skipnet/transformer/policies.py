@@ -36,6 +36,11 @@ def running_layers(policy: Policy, layers: int) -> tuple[int, ...]:
     return tuple(np.flatnonzero(threshold_table(policy, 1, layers)[0] != SKIP).tolist())
 
 
+def removed_layers(policy: Policy) -> tuple[int, ...]:
+    """Those that even a prompt's shared prefix skips."""
+    return tuple(policy.skipped) if isinstance(policy, FixedLayers) else ()
+
+
 def layers_in(share: float, layers: int) -> int:
     """How many layers make up `share` of them."""
     if not 0 <= share <= 1 or (count := round(share * layers)) > max(0, layers - 2):
@@ -68,7 +73,7 @@ class Learned:
 
 @dataclass(frozen=True)
 class FixedLayers:
-    """Always skip these layers, counted from 0."""
+    """Always skip these layers, counted from 0, as if the model did not have them."""
 
     skipped: tuple[int, ...]
 

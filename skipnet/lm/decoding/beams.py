@@ -37,10 +37,10 @@ def search(engine: Engine, policy: Policy, batch: PromptBatch, requests: Sequenc
         settings.voting,
     )
     with Stopwatch() as watch:
-        read = engine.read_under(batch, thresholds[:1].repeat(rows, 0))
+        read = engine.read(batch, policy, thresholds[:1].repeat(rows, 0))
         cache = engine.empty_cache(rows, slots)
         for row in range(len(requests)):
-            cache = engine.with_prompt(cache, row, batch.prefix, read.own, row)
+            cache = engine.with_prompt(cache, row, read, row)
         start = *engine.last_states(batch, read), batch.lengths > 0
         best = jax.device_get(_beam_search(engine.whole, cache, *start, params, settings.beams))
     generated = GeneratedTokens(features=None, passes=best.counts, **best._asdict())

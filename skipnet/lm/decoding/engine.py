@@ -20,7 +20,14 @@ from skipnet.settings import Precision
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.layers.attention import KeysValues
 from skipnet.transformer.layers.embeddings import EmbeddingsAndHead
-from skipnet.transformer.policies import RUN, SKIP, NoSkipping, Policy, threshold_table
+from skipnet.transformer.policies import (
+    RUN,
+    SKIP,
+    FixedLayers,
+    Policy,
+    removed_layers,
+    threshold_table,
+)
 from skipnet.transformer.precision import cache_dtype, linear_in
 from skipnet.transformer.sharding import CACHE_AXES, sharding_of
 from skipnet.transformer.tuning import Tuned
@@ -51,13 +58,16 @@ class Engine:
         """From stored arrays, in this engine's precision."""
         return _draft_head(self._embeddings, arrays, self.precision)
 
-    def read(self, batch: PromptBatch, policy: Policy) -> Prefilled:
-        return self.read_under(batch, self.thresholds(policy, 1).repeat(len(batch.tokens), 0))
-
-    def read_under(
-        self, batch: PromptBatch, thresholds: Float[np.ndarray, "rows layers"]
+    def read(
+        self,
+        batch: PromptBatch,
+        policy: Policy,
+        thresholds: Float[np.ndarray, "rows layers"] | None = None,
     ) -> Prefilled:
-        return self._prefill(batch, thresholds, self._prefix(batch.prefix))
+        """`thresholds` stand in for those that `policy` gives a text of one token."""
+        if thresholds is None:
+            thresholds = self.thresholds(policy, 1).repeat(len(batch.tokens), 0)
+        return self._prefill(batch, thresholds, self._prefix(batch.prefix, removed_layers(policy)))
 
     def last_states(
         self, batch: PromptBatch, read: Prefilled
@@ -95,21 +105,16 @@ class Engine:
         sharding = sharding_of(self.mesh, shape, CACHE_AXES)
         return _zeros(a.layers, shape, cache_dtype(self.precision), sharding)
 
-    def with_prompt(
-        self,
-        cache: KVCache,
-        row: int,
-        prefix: tuple[int, ...],
-        own: Sequence[KeysValues],
-        source: int,
-    ) -> KVCache:
-        """`cache`, whose `row` now holds `prefix` and then a prefill's row `source`."""
-        return with_prompt(cache, row, self._prefix(prefix), len(prefix), own, source, self.mesh)
+    def with_prompt(self, cache: KVCache, row: int, read: Prefilled, source: int) -> KVCache:
+        """`cache`, whose `row` now holds the prompt that was row `source` of a prefill."""
+        return with_prompt(cache, row, read.prefix, read.start, read.own, source, self.mesh)
 
 
-def _read_prefix(read: Callable, layers: int, tokens: tuple[int, ...]) -> list[KeysValues] | None:
-    dense = threshold_table(NoSkipping(), 1, layers)
-    return read(batch_of([Prompt((), tokens)]), dense, None).own if tokens else None
+def _read_prefix(
+    read: Callable, layers: int, tokens: tuple[int, ...], removed: tuple[int, ...]
+) -> list[KeysValues] | None:
+    thresholds = threshold_table(FixedLayers(removed), 1, layers)
+    return read(batch_of([Prompt((), tokens)]), thresholds, None).own if tokens else None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

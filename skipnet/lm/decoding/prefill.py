@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from runkit import backend
 from runkit.distributed.devices import DATA_AXIS
-from skipnet.lm.decoding.prompts import PromptBatch
+from skipnet.lm.decoding.prompts import SHORTEST_PROMPT, PromptBatch, bucket
 from skipnet.lm.model.decoder import Layer, zero_keys_values
 from skipnet.transformer.flat import Flat
 from skipnet.transformer.layers.attention import KeysValues, Placement
@@ -31,6 +31,14 @@ class Prefilled(NamedTuple):
     states: States
     own: list[KeysValues]
     skipped: list[Bool[Array, " rows"]]
+    prefix: Sequence[KeysValues] | None
+    start: int
+    """How many tokens of `prefix` come before `own`. The rest is padding."""
+
+    @property
+    def slots(self) -> int:
+        """That a row takes up in a cache, with its padding."""
+        return max(self.start + self.own[0].keys.shape[2], bucket(self.start, SHORTEST_PROMPT))
 
 
 class _Carry(NamedTuple):
@@ -64,7 +72,7 @@ def prefill(
         carry, group_own, group_skipped = _apply_group(mesh, group, carry, context, pasts)
         own += group_own
         skipped += group_skipped
-    return Prefilled(carry.x, own, skipped)
+    return Prefilled(carry.x, own, skipped, prefix, len(batch.prefix))
 
 
 def grouped(layers: list[Layer]) -> list[Flat[list[Layer]]]:

@@ -13,6 +13,7 @@ from runkit.errors import UserError
 from runkit.stopwatch import Stopwatch
 from skipnet.lm.decoding.decode import DecodeBatch, GeneratedTokens, decode, first_token
 from skipnet.lm.decoding.engine import Engine
+from skipnet.lm.decoding.prefill import Prefilled
 from skipnet.lm.decoding.prompts import SHORTEST_PROMPT, Prompt, batch_of, bucket
 from skipnet.lm.decoding.request import FeatureSink, Request
 from skipnet.lm.decoding.sampling import SamplingParams, streams_of
@@ -21,7 +22,6 @@ from skipnet.lm.decoding.step import KVCache, resized
 from skipnet.lm.model.draft_head import DraftHead
 from skipnet.lm.settings import MAX_DRAFT_TOKENS, DecodeSettings
 from skipnet.transformer.flat import Flat
-from skipnet.transformer.layers.attention import KeysValues
 from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.policies import Policy
 
@@ -47,8 +47,8 @@ class _Admitted:
     thresholds: np.ndarray
     began: tuple[int, float]
     """The scheduler's tokens and seconds of decoding at that time."""
-    prefill: tuple[Sequence[KeysValues], int] | None
-    """Its batch's keys and values, and its row there, until they go into the cache."""
+    prefill: tuple[Prefilled, int] | None
+    """Its batch and its row there, until its keys and values go into the cache."""
     features: np.ndarray | float = 0
 
 
@@ -129,12 +129,12 @@ class Scheduler:
         batch = batch_of([request.prompt for request in group], rows)
         text = _texts(filled, bucket(max(request.length for request in group), 4 * SLOT_STEP))
         with Stopwatch() as watch:
-            read = self._engine.read_under(batch, np.stack([table[0] for table in tables]))
+            read = self._engine.read(batch, self._policy, np.stack([table[0] for table in tables]))
             last = self._engine.last_states(batch, read)
             first_tokens = first_token(self._engine.whole, *last, text, _sampling(filled))
             generated = jax.device_get(first_tokens)
         for row, request in enumerate(group):
-            own = _Admitted(request, tables[row], (self._tokens, self._seconds), (read.own, row))
+            own = _Admitted(request, tables[row], (self._tokens, self._seconds), (read, row))
             if self._deliver(own, generated, row, len(group) / watch.seconds):
                 self._ready.append(own)
         return group
@@ -179,19 +179,13 @@ class Scheduler:
         self._fit_cache([own for own in self._rows if own])
         for row, own in enumerate(self._rows):
             if own and own.prefill:
-                prefix = own.request.prompt.prefix
-                self._cache = self._engine.with_prompt(self._cache, row, prefix, *own.prefill)
+                self._cache = self._engine.with_prompt(self._cache, row, *own.prefill)
                 own.prefill = None
 
     def _fit_cache(self, active: list[_Admitted]) -> None:
         def slots_for(ahead: int) -> int:
             ends = [min(own.request.limit, own.request.length + ahead) for own in active]
-            # A prefill's rows are as long as its batch's longest.
-            ends += [
-                len(own.request.prompt.prefix) + own.prefill[0][0].keys.shape[2]
-                for own in active
-                if own.prefill
-            ]
+            ends += [own.prefill[0].slots for own in active if own.prefill]
             return bucket(max(ends) + MAX_DRAFT_TOKENS + 1, SLOT_STEP)
 
         rows, wanted = len(self._rows), slots_for(RESERVED_TOKENS)

@@ -29,7 +29,7 @@ from skipnet.lm.training.trainer import Trainer
 from skipnet.lm.training.tunable import Tunable, load_tunable, training_mesh
 from skipnet.transformer.loading.checkpoint import checked_folder, family_of
 from skipnet.transformer.loading.tokenizer import Tokenizer
-from skipnet.transformer.policies import FixedLayers, layers_in
+from skipnet.transformer.policies import layers_in
 
 type Paths = str | Path | Sequence[str | Path]
 DRAFT_PROMPTS = 20_000
@@ -93,9 +93,7 @@ def train(
         model = model.holding(run.tuned(stages_of(settings)[name].parent))
         if name != "pruned":
             return trainer.run(name, model, run.stage(name), run.policy(name))
-        calibrated, dense = run.finished("calibrate") or {}, run.finished("dense") or {}
-        count = layers_in(settings.skip, architecture.layers)
-        mask = FixedLayers(tuple(sorted(calibrated["least_useful_layers"][:count])))
+        mask, dense = trainer.least_useful_layers(model), run.finished("dense") or {}
         # A time limit may have cut the dense model short, and the two must train alike.
         steps = None if settings.dense_length else dense["steps"]
         result = trainer.run(name, model, run.stage(name), mask, run.tuned("dense"), steps)

@@ -4,13 +4,12 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
-from skipnet.lm.decoding.calibration import divergence, least_useful_layers
 from skipnet.lm.model.controller import FRESH_LOGIT, unit_sized
-from skipnet.lm.training.objectives import Outcome, predict
+from skipnet.lm.training.objectives import predict
 from skipnet.lm.training.packing import Packer
 from skipnet.lm.training.settings import TrainSettings
+from skipnet.lm.training.static_mask import least_useful
 from skipnet.lm.training.tunable import Tunable
 from skipnet.transformer.policies import FixedLayers, layers_in, threshold_table
 from skipnet.transformer.tuning import Tuned
@@ -28,34 +27,19 @@ def calibrated_gates(
     """The gates' arrays, and the least useful layers in the order in which they were dropped."""
     layers, rows = model.depth, packer.first_rows(CALIBRATION_TOKENS)
 
-    def outcomes(dropped: list[int]) -> list[Outcome]:
-        thresholds = threshold_table(FixedLayers(tuple(dropped)), 1, layers).T[..., None]
-        return [predict(model, row, thresholds) for row in rows]
-
-    def predictions(dropped: list[int]) -> Array:
-        return jnp.concatenate([outcome.log_probabilities for outcome in outcomes(dropped)])
-
     biases, count = np.full(layers, FRESH_LOGIT, np.float32), layers_in(settings.skip, layers)
     considered = min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2)
-    if classifying:
-        # Losing the top layers upsets a classifier most at first, yet heals almost wholly.
-        order = list(range(layers - 2, 0, -1))[:considered]
-    else:
-        whole, counted = predictions([]), np.concatenate([row.counted for row in rows])
-        order = least_useful_layers(
-            lambda dropped: float(divergence(whole, predictions(dropped)).mean(where=counted)),
-            layers,
-            considered,
-        )
+    order = least_useful(model, rows, considered, classifying) if settings.calibrate else []
     if settings.calibrate:
         ranked = LOGIT_PER_RANK * (count - 0.5 - np.arange(len(order)))
         biases -= 2 * LOGIT_PER_RANK
         biases[order] = np.minimum(ranked, -FRESH_LOGIT)
 
     # The tokens that decide are those that predict an answer.
+    thresholds = threshold_table(FixedLayers(tuple(order[:count])), 1, layers).T[..., None]
     inputs = [
-        outcome.trace.inputs[:, 0, row.predictors[row.counted]]
-        for outcome, row in zip(outcomes(order[: count * settings.calibrate]), rows, strict=True)
+        predict(model, row, thresholds).trace.inputs[:, 0, row.predictors[row.counted]]
+        for row in rows
     ]
     seen = np.asarray(unit_sized(jnp.concatenate(inputs, axis=1)))
     spread = seen.std(1) + SMALLEST_SPREAD * np.median(seen.std(1), axis=1, keepdims=True) + 1e-3

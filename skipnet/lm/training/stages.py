@@ -61,7 +61,7 @@ def stages_of(s: TrainSettings) -> dict[StageName, Stage]:
         "joint": Stage("reinforce", (*both, "gates"), s.joint_length, s.joint_rate, joint_cost),
         "dense": Stage(start, ("backbone",), dense_length, s.dense_rate or s.joint_rate),
         "pruned": Stage(
-            start, ("backbone",), s.joint_length, s.joint_rate, pruned_cost, ("calibrate", "dense")
+            start, ("backbone",), s.joint_length, s.joint_rate, pruned_cost, ("dense",)
         ),
         "static": Stage(start, ("backbone",), s.joint_length, s.joint_rate),
         "static_pretrained": Stage("pretrain", both, s.joint_length, s.joint_rate),

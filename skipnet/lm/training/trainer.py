@@ -17,14 +17,23 @@ from runkit.distributed.devices import DATA_AXIS
 from runkit.loop import Task, fit
 from runkit.settings import LoopSettings
 from runkit.storage.rundir import RunDirectory
-from skipnet.lm.training.gate_init import calibrated_gates
+from skipnet.lm.training.gate_init import CALIBRATION_TOKENS, calibrated_gates
 from skipnet.lm.training.objectives import Objectives, predict
 from skipnet.lm.training.packing import Packed, Packer
 from skipnet.lm.training.settings import StageName, TrainSettings
 from skipnet.lm.training.stages import COMPARED_WITH, StageResult, lineage, stages_of
-from skipnet.lm.training.static_mask import static_mask_loss
+from skipnet.lm.training.static_mask import least_useful, mask_of, predict_without, static_mask_loss
 from skipnet.lm.training.tunable import Tunable
-from skipnet.transformer.policies import Learned, Policy, running_layers, threshold_table
+from skipnet.transformer.policies import (
+    FixedLayers,
+    Learned,
+    Policy,
+    StaticCut,
+    layers_in,
+    removed_layers,
+    running_layers,
+    threshold_table,
+)
 from skipnet.transformer.tuning import Tuned
 
 VALIDATION_TOKENS = 2048
@@ -88,6 +97,13 @@ class Trainer:
         )
         return cast(StageResult, fit(task, self._loop_settings(name, steps), directory, self.mesh))
 
+    def least_useful_layers(self, model: Tunable) -> FixedLayers:
+        """The share of them that the settings ask to skip."""
+        rows = self.training.first_rows(CALIBRATION_TOKENS)
+        count = layers_in(self.settings.skip, model.depth)
+        order = least_useful(model.placed(self.mesh), rows, count, self.classifying)
+        return FixedLayers(tuple(sorted(order)))
+
     @property
     def _data_shards(self) -> int:
         return self.mesh.shape[DATA_AXIS] * hosts.count()
@@ -125,6 +141,12 @@ class Trainer:
 
     def _validate(self, model: Tunable, policy: Policy) -> dict[str, float]:
         rows = self.held_out.first_rows(VALIDATION_TOKENS)
+        if not isinstance(policy, Learned | StaticCut):
+            mask = mask_of(removed_layers(policy), model)
+            losses = [
+                row.mean(row.cross_entropy(predict_without(model, row, mask))) for row in rows
+            ]
+            return {"loss": float(np.mean(losses)), "skip_ratio": float(mask.mean())}
         thresholds = threshold_table(policy, 1, model.depth)[0]
         outcomes = (predict(model, row, thresholds[:, None, None]) for row in rows)
         loss, ratio = np.mean([(outcome.loss, outcome.skip_ratio) for outcome in outcomes], axis=0)
@@ -144,7 +166,7 @@ def stage_loss(
         if isinstance(policy, Learned):
             key = jax.random.key(seeds[0])
             return getattr(objectives, name)(model.holding(tuned), rows, key, progress)
-        if "adapters" in stages_of(settings)[name].trains:
+        if isinstance(policy, StaticCut):
             thresholds = jnp.array(threshold_table(policy, 1, layers).T[..., None])
             return objectives.outcome(model.holding(tuned), rows, thresholds).loss
         running, weight = running_layers(policy, layers), settings.distillation * (name == "pruned")

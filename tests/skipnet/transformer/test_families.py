@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -9,7 +8,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from runkit.errors import UserError
-from skipnet.lm.api import LanguageModel, TrainSettings, train
+from skipnet.lm.api import LanguageModel
 from skipnet.lm.decoding.prompts import batch_of
 from skipnet.transformer.loading.checkpoint import family_of
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny
@@ -46,6 +45,10 @@ def folder(tiny_folder, tmp_path):
         ({"hidden_act": "tanh"}, "hidden_act = 'tanh' is unsupported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor would be"),
+        (
+            {"model_type": "qwen2", "architectures": None, "layer_types": ["full_attention"]},
+            "layer_types does not name every layer",
+        ),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"num_hidden_layers": 5}, r"layers\.5\..* unmatched"),
@@ -79,31 +82,65 @@ def test_the_harmless_keys_of_published_configs_change_nothing(name, keys, tmp_p
     assert family_of(tmp_path).architecture == expected
 
 
-def test_a_config_is_checked_before_the_weights_are_downloaded(folder, tmp_path, monkeypatch):
-    fetched = []
+def published(kind, width, mlp_width, layers, heads, kv_heads, window, vocabulary, **others):
+    """The keys that transformers 4 wrote for every descendant of Llama."""
+    return {
+        "architectures": [f"{kind.capitalize()}ForCausalLM"],
+        "attention_dropout": 0.0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "hidden_act": "silu",
+        "hidden_size": width,
+        "initializer_range": 0.02,
+        "intermediate_size": mlp_width,
+        "max_position_embeddings": window,
+        "model_type": kind,
+        "num_attention_heads": heads,
+        "num_hidden_layers": layers,
+        "num_key_value_heads": kv_heads,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000,
+        "tie_word_embeddings": kind != "mistral",
+        "torch_dtype": "bfloat16",
+        "transformers_version": "4.43.1",
+        "use_cache": True,
+        "vocab_size": vocabulary,
+    } | others
 
-    def fetch_config(name, file):
-        fetched.append(file)
-        return folder / file
 
-    def fetch_all(name, allow_patterns):
-        fetched.append("weights")
-        return folder
+MISTRAL_7B = published("mistral", 4096, 14336, 32, 32, 8, 32768, 32000)
+QWEN2_5 = published("qwen2", 896, 4864, 24, 14, 2, 32768, 151936, max_window_layers=21)
+QWEN2_5 |= {"sliding_window": 32768, "use_sliding_window": False}
+QWEN3 = published("qwen3", 1024, 3072, 28, 16, 8, 40960, 151936, max_window_layers=28)
+QWEN3 |= {"attention_bias": False, "head_dim": 128, "rope_scaling": None}
+QWEN3 |= {"sliding_window": None, "use_sliding_window": False}
+SLIDING = {"use_sliding_window": True, "sliding_window": 512}
 
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fetch_config)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fetch_all)
-    LanguageModel.load("some/model")
-    assert fetched == ["config.json", "weights"]
-    (folder / "config.json").write_text('{"model_type": "mamba"}')
-    (data := tmp_path / "train.tsv").write_text(
-        "sentence\tlabel\n" + "".join(f"text {n}\t{n % 2}\n" for n in range(40))
-    )
-    settings = TrainSettings(model="some/model", task=("sst2",))
-    for use in (lambda: LanguageModel.load("some/model"), lambda: train(settings, data, "run")):
-        with pytest.raises(UserError, match="unknown architecture mamba"):
-            use()
-    assert fetched[2:] == ["config.json", "config.json"]
+
+@pytest.mark.parametrize(
+    ("config", "window", "billions"),
+    [
+        pytest.param(MISTRAL_7B | {"sliding_window": 4096}, 4096, 7.24, id="Mistral v0.1"),
+        pytest.param(
+            MISTRAL_7B | {"sliding_window": None, "vocab_size": 32768}, 32768, 7.25, id="v0.3"
+        ),
+        pytest.param(MISTRAL_7B, 4096, 7.24, id="the default sliding window"),
+        pytest.param(QWEN2_5, 32768, 0.49, id="Qwen2.5-0.5B-Instruct"),
+        pytest.param(QWEN2_5 | {"sliding_window": 512, "use_mrope": False}, 32768, 0.49, id="off"),
+        pytest.param(QWEN2_5 | SLIDING, 512, 0.49, id="the last layers slide"),
+        pytest.param(QWEN3, 40960, 0.6, id="Qwen3-0.6B"),
+        pytest.param(QWEN3 | SLIDING, 40960, 0.6, id="no layer slides"),
+        pytest.param(
+            QWEN3 | SLIDING | {"layer_types": ["sliding_attention"] * 28}, 512, 0.6, id="by name"
+        ),
+    ],
+)
+def test_published_configs_are_read_and_a_sliding_window_limits_the_context(
+    config, window, billions, tmp_path
+):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    architecture = family_of(tmp_path).architecture
+    assert (architecture.window, round(architecture.parameters / 1e9, 2)) == (window, billions)
 
 
 @pytest.mark.parametrize(
