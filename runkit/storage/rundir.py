@@ -128,7 +128,7 @@ class RunDirectory:
     def keep_results(self) -> None:
         """Copy the best weights and the logs from `scratch`."""
         if (scratch := self.scratch) is not self:
-            for file in (scratch._weights, scratch._log, *scratch.tensorboard.glob("*")):
+            for file in (scratch.weights, scratch._log, *scratch.tensorboard.glob("*")):
                 with replacing(self.path / file.relative_to(scratch.path)) as partial:
                     shutil.copyfile(file, partial)
 
@@ -145,7 +145,7 @@ class RunDirectory:
         return self.path / "tensorboard"
 
     @property
-    def _weights(self) -> Path:
+    def weights(self) -> Path:
         return self.path / "best.safetensors"
 
     @property
@@ -157,24 +157,24 @@ class RunDirectory:
         return self.path / "summary.json"
 
     def save_best(self, params: Any, record: Record) -> None:
-        save_tensors(self._weights, params, "record", record)
+        save_tensors(self.weights, params, "record", record)
 
     @on_leader
     def best_record(self) -> Record | None:
-        return load_tensors(self._weights, "record", ())[1] if self._weights.exists() else None
+        return load_tensors(self.weights, "record", ())[1] if self.weights.exists() else None
 
     @on_leader
     def best_arrays(self) -> dict[str, np.ndarray]:
-        if not self._weights.exists():
+        if not self.weights.exists():
             raise UserError(f"{self.path}: no weights yet; run its train command again to resume")
-        return load_tensors(self._weights, "record")[0]
+        return load_tensors(self.weights, "record")[0]
 
     def best_params(self, like: Any) -> Any:
         """The best weights, in the tree structure of `like`."""
         arrays = self.best_arrays()
         expected = {name_of(key): leaf.shape for key, leaf in jax.tree.leaves_with_path(like)}
         if expected != {name: array.shape for name, array in arrays.items()}:
-            raise UserError(f"{self._weights}: does not fit the model in {MANIFEST}; restore both")
+            raise UserError(f"{self.weights}: does not fit the model in {MANIFEST}; restore both")
         return jax.tree.map_with_path(lambda key, _: arrays[name_of(key)], like)
 
     @on_leader
@@ -182,7 +182,7 @@ class RunDirectory:
         """For a finished stage. Its best weights go too if its result is kept in another form."""
         remove(self.checkpoints)
         if not keep_best:
-            remove(self._weights)
+            remove(self.weights)
 
     @on_leader
     def write_log(self, records: list[Record]) -> None:

@@ -54,6 +54,15 @@ def blank_decoder(folder: str | Path, make_linear: MakeLinear, bottleneck: int =
     return Decoder(EmbeddingsAndHead(a, weights), layers).with_fresh_controllers(bottleneck)
 
 
+def decoder_shapes(folder: Path, make_linear: MakeLinear) -> Decoder:
+    """The folder's model with shapes for arrays, and no controllers. It traces only one block."""
+    a, weights = family_of(folder).architecture, _Zeros(make_linear)
+    embeddings, block = jax.eval_shape(
+        lambda: (EmbeddingsAndHead(a, weights), Block(a, weights, 0))
+    )
+    return Decoder(embeddings, [Layer(block)] * a.layers)
+
+
 def gigabytes_per_device(modules: Any, devices: int) -> float:
     """Of modules whose weights are split over that many devices."""
     shardings = module_shardings(AbstractMesh((devices,), (MODEL_AXIS,)), modules)

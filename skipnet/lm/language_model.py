@@ -21,8 +21,9 @@ from skipnet.lm.decoding.request import FeatureSink, Request, TextStream
 from skipnet.lm.decoding.results import Classification, Generation
 from skipnet.lm.decoding.sampling import streams_of
 from skipnet.lm.decoding.scheduler import WINDOW, Drafting, Scheduler
+from skipnet.lm.footprint import decoder_shapes
 from skipnet.lm.model.decoder import Decoder, Layer
-from skipnet.lm.model_cache import DRAFT_SYSTEM, latest_draft_run
+from skipnet.lm.model_cache import DRAFT_SYSTEM, latest_draft_run, mapped, model_files
 from skipnet.lm.settings import MAX_DRAFT_TOKENS, DecodeSettings
 from skipnet.settings import Precision
 from skipnet.transformer.config_file import ConfigFile
@@ -51,6 +52,7 @@ class LanguageModel:
         devices: Sequence[jax.Device] | None = None,
         *,
         make_linear: checkpoint.MakeLinear | None = None,
+        tuned_files: Sequence[Path] = (),
     ) -> "LanguageModel":
         """Load a pretrained model, with its draft head if the cache has one. It skips no layer.
 
@@ -59,6 +61,7 @@ class LanguageModel:
             precision: In which the weights are kept and multiplied.
             devices: By default all of this host's.
             make_linear: Builds each linear layer, in place of `precision`'s own.
+            tuned_files: All that `make_linear` depends on. With them, its result can be cached.
 
         Raises:
             UserError: If the model cannot be found, is damaged, or is not supported.
@@ -66,10 +69,20 @@ class LanguageModel:
         folder = checkpoint.checked_folder(name)
         parameters = checkpoint.family_of(folder).architecture.parameters
         mesh = model_mesh(parameters * BYTES_PER_WEIGHT.get(precision, 0), devices)
-        embeddings, blocks = checkpoint.load(
-            folder, make_linear or partial(linear_in, precision), mesh
-        )
-        decoder = Decoder(embeddings, [Layer(block) for block in blocks])
+
+        def convert() -> Decoder:
+            made = make_linear or partial(linear_in, precision)
+            embeddings, blocks = checkpoint.load(folder, made, mesh)
+            return Decoder(embeddings, [Layer(block) for block in blocks])
+
+        # Only a CPU is slow to quantise, and only it can use a mapped file in place.
+        on_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+        if precision == "int8" and on_one_cpu and (tuned_files or not make_linear):
+            shapes = decoder_shapes(folder, partial(linear_in, precision))
+            sources = [*model_files(folder), *tuned_files]
+            decoder = mapped(sources, shapes, convert, jax.NamedSharding(mesh, jax.P()))
+        else:
+            decoder = convert()
         model = cls(Engine(decoder, mesh, precision), Tokenizer(folder), end_tokens_of(folder))
         cached = None if make_linear else latest_draft_run(folder)
         return model.with_draft_head(cached) if cached else model

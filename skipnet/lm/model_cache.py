@@ -1,29 +1,83 @@
-"""What the cache keeps for a model."""
+"""What the cache keeps for a model: its int8 weights, and its draft heads."""
 
+import contextlib
 import hashlib
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
+import jax
+import numpy as np
+
+from runkit.errors import UserError
+from runkit.storage.files import replacing
 from runkit.storage.paths import cache_root
 
 DRAFT_SYSTEM = "skipnet.lm draft head"
-
-
-def identity(*files: Path) -> str:
-    """Changes when any of the files does, without reading them."""
-    stats = [(str(f.resolve()), (s := f.stat()).st_size, s.st_mtime_ns) for f in files]
-    return hashlib.sha256(repr(stats).encode()).hexdigest()[:16]
+WEIGHTS_FORMAT = "int8-1"
+"""Change it whenever quantising gives other numbers."""
+MODELS_KEPT = 4
+ALIGNMENT = 64
+"""XLA's CPU back end uses an array in place if it starts at a multiple of this."""
 
 
 def model_files(folder: Path) -> list[Path]:
     return [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
 
 
+def mapped[T](sources: Sequence[Path], shapes: T, convert: Callable[[], T], on: Any) -> T:
+    """What `convert` makes of `sources`, which is memory-mapped from the cache the next time.
+
+    `shapes` is the same tree with no values. `on` is the sharding of every array.
+    """
+    blanks, structure = jax.tree.flatten(shapes)
+    sizes = [blank.size * blank.dtype.itemsize for blank in blanks]
+    starts = np.cumsum([0, *(size + -size % ALIGNMENT for size in sizes)]).tolist()
+    path = cache_root() / "weights" / f"{_identity(sources, WEIGHTS_FORMAT, starts)}.npy"
+    with contextlib.suppress(OSError, ValueError, EOFError):  # Missing, or cut short.
+        stored = np.asarray(np.load(path, mmap_mode="r"))
+        arrays = [
+            stored[start : start + size].view(blank.dtype).reshape(blank.shape)
+            for blank, start, size in zip(blanks, starts, sizes, strict=False)
+        ]
+        os.utime(path)
+        return structure.unflatten(jax.device_put(arrays, on, may_alias=True))
+    converted = convert()
+    with contextlib.suppress(OSError, UserError):  # A full disk only makes the next start slower.
+        _store(path, jax.tree.leaves(converted), starts[-1])
+    return converted
+
+
 def drafts_folder(folder: Path) -> Path:
-    return cache_root() / "drafts" / identity(*model_files(folder))
+    return cache_root() / "drafts" / _identity(model_files(folder))
 
 
 def latest_draft_run(folder: Path) -> Path | None:
     """Of those that have finished for the model in `folder`."""
-    summaries = drafts_folder(folder).glob("*/summary.json")
-    latest = max(summaries, key=lambda path: path.stat().st_mtime_ns, default=None)
-    return latest and latest.parent
+    summaries = _oldest_first(drafts_folder(folder), "*/summary.json")
+    return summaries[-1].parent if summaries else None
+
+
+def _store(path: Path, arrays: Sequence[jax.Array], size: int) -> None:
+    # Each process writes a file of its own, so two that start together cannot mix theirs.
+    own = path.with_suffix(f".{os.getpid()}")
+    with replacing(own) as partial, partial.open("wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (size,)}
+        np.lib.format.write_array_header_1_0(file, header)
+        for array in arrays:
+            file.write(np.asarray(array).tobytes() + bytes(-array.nbytes % ALIGNMENT))
+    own.replace(path)
+    for stale in _oldest_first(path.parent, "*.npy")[:-MODELS_KEPT]:
+        stale.unlink()
+
+
+def _oldest_first(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern), key=lambda path: path.stat().st_mtime_ns)
+
+
+def _identity(files: Sequence[Path], *others: object) -> str:
+    """Changes when any of the files does, without reading them."""
+    stats = [(file.resolve(), file.stat()) for file in files]
+    marks = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+    return hashlib.sha256(repr([marks, others]).encode()).hexdigest()[:16]

@@ -122,7 +122,8 @@ class TrainedRun:
         same_model(self.base, self.directory)
         tuned = self.tuned(stage)
         make_linear = partial(tuned_linear, tuned, self.settings.tuning, precision)
-        model = LanguageModel.load(self.base, precision, make_linear=make_linear)
+        files = [self.stage(name).weights for name in lineage(self.settings, stage)]
+        model = LanguageModel.load(self.base, precision, make_linear=make_linear, tuned_files=files)
         decoder = with_tuned_controllers(model.engine.decoder, tuned, self.settings.bottleneck)
         engine = Engine(decoder, model.engine.mesh, precision)
         if shortlist and (tokens := self.shortlist(stage, engine.architecture.vocabulary)):

@@ -87,9 +87,21 @@ def attend_cached(
     positions: Int[Array, "rows tokens"],
 ) -> Float[Array, "rows tokens heads*head"]:
     """Over a cache that holds these tokens too. JAX's attention would copy it at every step."""
-    slots = jnp.arange(cache.keys.shape[2])[None]
-    source = cache, slots, slots <= positions[..., None]
-    return _joined_heads(_attend_to(architecture, queries, [source], True, no_dropout))
+    slots, (*_, group, tokens, _) = jnp.arange(cache.keys.shape[2])[None], queries.shape
+
+    def in_chunks(size: int) -> Array:
+        def chunk(start: int) -> Array:
+            source = cache, slots, slots <= positions[:, start : start + size, None]
+            asking = queries[..., start : start + size, :]
+            return _attend_to(architecture, asking, [source], True, no_dropout)
+
+        return _joined_heads(jnp.concatenate([chunk(i) for i in range(0, tokens, size)], axis=3))
+
+    if (size := max(1, batch_invariance.NARROW_ROWS // group)) >= tokens:
+        return in_chunks(tokens)
+    return jax.lax.platform_dependent(
+        cpu=lambda: in_chunks(size), default=lambda: in_chunks(tokens)
+    )
 
 
 def split_heads(

@@ -14,6 +14,8 @@ from jaxtyping import Array, Float
 
 type Product = Callable[[Array, Array], Array]
 
+NARROW_ROWS = 8
+"""Attention's products go to one library with up to this many queries, and to another with more."""
 TILE_ROWS = 16
 """With AVX-512, a product of fewer rows goes to another library, and a narrower one needs more."""
 

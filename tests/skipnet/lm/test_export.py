@@ -19,6 +19,7 @@ from skipnet.lm.api import (
     LanguageModel,
     Learned,
     SkipDecode,
+    StaticCut,
     TrainedRun,
     TrainSettings,
     export,
