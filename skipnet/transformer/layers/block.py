@@ -14,7 +14,7 @@ from skipnet.transformer.architecture import Architecture
 from skipnet.transformer.layers.attention import KeysValues, Placement, attend
 from skipnet.transformer.layers.batch_invariance import unfused
 from skipnet.transformer.layers.dropout import Dropout, no_dropout
-from skipnet.transformer.layers.linear import FEW_ROWS, Linear
+from skipnet.transformer.layers.linear import Linear
 
 type States = Float[Array, "rows tokens width"]
 
@@ -122,7 +122,7 @@ def _activated(architecture: Architecture, hidden: Array) -> Array:
     activation = ACTIVATIONS[architecture.activation]
     if not architecture.gated:
         return activation(hidden)
-    # Fused with the transposition that a product of few rows leaves, this is not vectorised.
-    hidden = unfused(hidden) if hidden.size <= FEW_ROWS * hidden.shape[-1] else hidden
+    # Fused with the scaling of the product before it, this is not vectorised.
+    hidden = unfused(hidden)
     gates, values = jnp.split(hidden.reshape(-1, 2 * gate_run(architecture.mlp_width)), 2, axis=1)
     return (activation(gates) * values).reshape(*hidden.shape[:-1], -1)
