@@ -53,6 +53,9 @@ bench-lm: .venv/installed-bench
 	$(BIN)/python -m benchmarks.lm.skipping
 	$(BIN)/python -m benchmarks.lm.decoding
 	$(BIN)/python -m benchmarks.lm.quality
+	$(BIN)/skipnet lm draft --model HuggingFaceTB/SmolLM2-135M-Instruct --task instructions --data $(REAL_DATA)/text/dolly/dev.jsonl
+	$(BIN)/python -m benchmarks.lm.drafting
+	$(BIN)/python -m benchmarks.lm.serving
 
 bench-vision: .venv/installed-bench
 	$(BIN)/skipnet vision compress --prune 0 --data $(REAL_DATA)/imagenet --out runs/bench_int8

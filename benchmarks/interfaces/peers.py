@@ -35,7 +35,7 @@ def generating_natively():
 
     model = LlamaCpp(Path("lm.gguf"), 1, 1280, flash_attention=True)
     prompt = Tokenizer.from_file("tokenizer.json").encode(Path("prompt.txt").read_text()).ids
-    return lambda: list(model.steps([prompt], 64))
+    return lambda: model.generate([prompt], 64)
 
 
 def quantising():

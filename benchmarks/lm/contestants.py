@@ -4,11 +4,13 @@ That keeps their thread pools apart, and lets a benchmark alternate between them
 minute hurts all alike.
 """
 
+import itertools
 import json
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from skipnet.hub import model_folder
@@ -20,9 +22,12 @@ class Contestant:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, text=True, **pipes)
 
-    def __call__(self, batches, new_tokens, prefix=(), end=None):
-        """The seconds taken, and each prompt's new tokens. Each prompt follows `prefix`."""
-        request = [batches, new_tokens, list(prefix), end]
+    def __call__(self, prompts, rows, new_tokens, prefix=(), end=None, drafts=None):
+        """The seconds taken, and each prompt's new tokens. Each prompt follows `prefix`.
+
+        `drafts` is the tokens to draft in a pass; by default, the contestant's own default.
+        """
+        request = [prompts, rows, new_tokens, list(prefix), end, drafts]
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return json.loads(self._process.stdout.readline())
 
@@ -30,37 +35,30 @@ class Contestant:
         self._process.communicate()
 
 
-def skipnet(name, precision):
+def skipnet(name, variant):
+    """`variant` is a precision, which "look-up" may follow, to leave out a draft head."""
     from skipnet.lm.api import LanguageModel
 
-    return _generating(LanguageModel.load(name, precision))
+    precision, _, lookup = variant.partition(" ")
+    model = LanguageModel.load(name, precision)
+    return _generating(replace(model, drafts=model.drafts._replace(head=None)) if lookup else model)
 
 
-def skipnet_run(path, setting):
-    """`setting` is a stage, "float32", "lossless", or a threshold that "voting" may follow."""
-    from skipnet.lm.api import Learned, TrainedRun
+def skipnet_run(path, stage):
+    from skipnet.lm.api import TrainedRun
 
-    run = TrainedRun.open(path)
-    if setting == "lossless":
-        return _generating(run.model("joint").verified_by(run.model("dense", "float32")))
-    if setting == "float32":
-        return _generating(run.model("dense", "float32"))
-    if setting[0].isdigit():
-        threshold, _, voting = setting.partition(" ")
-        return _generating(run.model("joint").using(Learned(float(threshold))), bool(voting))
-    return _generating(run.model(setting))
+    return _generating(TrainedRun.open(path).model(stage))
 
 
-def _generating(model, voting=False):
+def _generating(model):
     from skipnet.lm.decoding.prompts import Prompt
 
-    def generate(prompts, new_tokens, prefix, end):
-        written = model.generate_many(
+    def generate(prompts, rows, new_tokens, prefix, end, drafts):
+        written = model.drafting(drafts).generate_many(
             [Prompt(tuple(prefix), tuple(prompt)) for prompt in prompts],
             max_new_tokens=new_tokens,
             ignore_end=end is None,
-            batch_size=len(prompts),
-            voting=voting,
+            batch_size=rows,
         )
         return [generation.token_ids for generation in written]
 
@@ -73,7 +71,11 @@ def transformers(name, dtype):
 
     model = AutoModelForCausalLM.from_pretrained(model_folder(name), dtype=dtype)
 
-    def generate(prompts, new_tokens, prefix, end):
+    def generate(prompts, rows, new_tokens, prefix, end, _):
+        batches = itertools.batched(prompts, rows, strict=False)
+        return [row for batch in batches for row in of_batch(batch, new_tokens, prefix, end)]
+
+    def of_batch(prompts, new_tokens, prefix, end):
         rows = [torch.tensor(prefix + prompt) for prompt in prompts]
         tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1, padding_side="left")
         with torch.inference_mode():
@@ -91,25 +93,43 @@ def transformers(name, dtype):
 
 
 def llama_cpp(name, attention):
+    from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
     from benchmarks.lm.llama_cpp_peer import LlamaCpp, write_gguf
 
-    folder, engines, cached = tempfile.TemporaryDirectory(), {}, {}
+    folder, engines = tempfile.TemporaryDirectory(), {}
     write_gguf(model_folder(name), Path(folder.name, "model.gguf"))
 
-    def generate(prompts, new_tokens, prefix, end):
-        rows = len(prompts)
+    def generate(prompts, rows, new_tokens, prefix, end, drafts):
         if rows not in engines:
-            engines[rows] = LlamaCpp(
-                Path(folder.name, "model.gguf"), rows, 1280, attention == "flash"
-            )
-        reused, cached[rows] = len(prefix) * (cached.get(rows) == prefix), prefix
-        written = [[] for _ in prompts]
-        for chosen in engines[rows].steps([prefix + p for p in prompts], new_tokens, [end], reused):
-            for row, token in chosen.items():
-                written[row].append(token)
-        return written
+            path = Path(folder.name, "model.gguf")
+            engines[rows] = LlamaCpp(path, rows, 1280, attention == "flash")
+        lookup = LlamaPromptLookupDecoding(3, drafts) if drafts else None
+        return engines[rows].generate(prompts, new_tokens, prefix, end, lookup)
 
     return generate
+
+
+def race(entries, prompts, rows, *request, rounds=2, pieces=4):
+    """Each entry's seconds and tokens. An entry is a contestant and its `drafts`.
+
+    They take turns on pieces of the prompts, and each piece counts with its best round.
+    """
+    size = -(-len(prompts) // pieces)
+    results = {name: [0, []] for name in entries}
+    for name, (contestant, drafts) in entries.items():
+        # Only we compile, for each length of prompt.
+        contestant(prompts if "skipnet" in name else prompts[:1], rows, *request, drafts)
+    for piece in itertools.batched(prompts, size, strict=False):
+        timed = [
+            {name: c(piece, rows, *request, drafts) for name, (c, drafts) in entries.items()}
+            for _ in range(rounds)
+        ]
+        for name, result in results.items():
+            seconds, written = min(times[name] for times in timed)
+            result[0] += seconds
+            result[1] += written
+    return results
 
 
 def serve(kind, *arguments):
@@ -117,9 +137,9 @@ def serve(kind, *arguments):
         *arguments
     )
     for line in sys.stdin:
-        batches, *request = json.loads(line)
+        request = json.loads(line)
         began = time.perf_counter()
-        written = [tokens for prompts in batches for tokens in generate(prompts, *request)]
+        written = generate(*request)
         print(json.dumps([time.perf_counter() - began, written]), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""Decoding with no skipping, beside transformers and llama.cpp."""
+"""Decoding with no skipping and no drafts, beside transformers and llama.cpp."""
 
 import numpy as np
 
@@ -23,12 +23,14 @@ def main():
             entries["llama.cpp Q8_0, no flash attention"] = Contestant("llama_cpp", model, "plain")
 
         for rows, length in cases:
-            batch, seconds = [passages(rows, length)], {name: [] for name in entries}
+            batch, seconds = passages(rows, length), {name: [] for name in entries}
             for name, entry in entries.items():
-                entry(batch, NEW_TOKENS if name.startswith("skipnet") else 2)
+                entry(batch, rows, NEW_TOKENS if name.startswith("skipnet") else 2, drafts=0)
             for _ in range(ROUNDS):
                 for name, entry in entries.items():
-                    seconds[name].append([entry(batch, n)[0] for n in (1, NEW_TOKENS)])
+                    seconds[name].append(
+                        [entry(batch, rows, n, drafts=0)[0] for n in (1, NEW_TOKENS)]
+                    )
             for name, times in seconds.items():
                 first, whole = np.min(times, axis=0)
                 show(

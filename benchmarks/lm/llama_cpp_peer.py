@@ -63,36 +63,50 @@ class LlamaCpp:
         self.context = llama_cpp.llama_init_from_model(model, settings)
         self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self.batch = llama_cpp.llama_batch_init(rows * slots, 0, 1)
+        self.rows, self.prefixes = rows, {}
 
-    def steps(self, prompts, new_tokens, stop=(), reused=0):
-        """Greedy decoding: yields {row: token} for each step.
+    def generate(self, prompts, new_tokens, prefix=(), end=None, lookup=None):
+        """Each prompt's greedy tokens. As in llama.cpp's server, a free row takes the next prompt,
+        and keeps its cached `prefix`. `lookup` is its own drafter, or None."""
+        memory, written = llama_cpp.llama_get_memory(self.context), [[] for _ in prompts]
+        waiting, running, held = list(enumerate(prompts))[::-1], {}, {}
+        while waiting or running:
+            for row in range(self.rows):
+                if row not in running and waiting:
+                    index, prompt = waiting.pop()
+                    running[row] = index, [*prefix, *prompt]
+                    held[row] = len(prefix) * (self.prefixes.get(row) == prefix)
+                    self.prefixes[row] = prefix
+            drafts = {}
+            for row, (_, text) in running.items():
+                llama_cpp.llama_memory_seq_rm(memory, row, held[row], -1)
+                drafts[row] = lookup(np.array(text, np.intc)).tolist() if lookup else []
+            slots = self._decode({row: text for row, (_, text) in running.items()}, held, drafts)
+            for row, (index, text) in list(running.items()):
+                for slot, draft in enumerate([*drafts[row], None], slots[row]):
+                    held[row] = len(text)
+                    text.append(token := self._best(slot))
+                    written[index].append(token)
+                    if token == end or len(written[index]) == new_tokens:
+                        del running[row]
+                    if token != draft or row not in running:
+                        break
+        return written
 
-        The first `reused` tokens of each prompt are those of the last call, and stay cached.
-        """
-        memory = llama_cpp.llama_get_memory(self.context)
-        llama_cpp.llama_memory_seq_rm(memory, -1, reused, -1)
-        pending = {row: prompt[reused:] for row, prompt in enumerate(prompts)}
-        positions = [reused] * len(prompts)
-        for _ in range(new_tokens):
-            chosen = self._advance(pending, positions)
-            yield chosen
-            pending = {row: [token] for row, token in chosen.items() if token not in stop}
-            if not pending:
-                return
-
-    def _advance(self, pending, positions):
+    def _decode(self, texts, held, drafts):
+        """Returns the batch's slot of each text's last token. Its drafts follow it."""
         batch, slot, last_slots = self.batch, 0, {}
-        for row, tokens in pending.items():
-            for token in tokens:
-                batch.token[slot], batch.pos[slot], batch.logits[slot] = token, positions[row], 0
+        for row, text in texts.items():
+            last_slots[row] = slot + len(text) - held[row] - 1
+            for position, token in enumerate(text[held[row] :] + drafts[row], held[row]):
+                batch.token[slot], batch.pos[slot] = token, position
                 batch.n_seq_id[slot], batch.seq_id[slot][0] = 1, row
-                positions[row] += 1
+                batch.logits[slot] = slot >= last_slots[row]
                 slot += 1
-            batch.logits[slot - 1], last_slots[row] = 1, slot - 1
         batch.n_tokens = slot
         if llama_cpp.llama_decode(self.context, batch):
             raise RuntimeError("llama_decode failed")
-        return {row: self._best(slot) for row, slot in last_slots.items()}
+        return last_slots
 
     def _best(self, slot):
         logits = llama_cpp.llama_get_logits_ith(self.context, slot)

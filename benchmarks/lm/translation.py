@@ -1,91 +1,53 @@
-"""A Multi30k run from prompt to last token, beside its dense weights in transformers and llama.cpp.
+"""A Multi30k run from prompt to last token, beside its dense weights in llama.cpp.
 
 python -m benchmarks.lm.translation RUN
 """
 
-import shutil
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from benchmarks.common import show
-from benchmarks.lm.contestants import Contestant
+from benchmarks.lm.contestants import Contestant, race
 from benchmarks.lm.inputs import TEXTS
-from skipnet.hub import Tensors, model_folder
-from skipnet.lm.api import TrainedRun
+from skipnet.lm.api import TrainedRun, export
 from skipnet.lm.runs.evaluation import read_eval_set
-from skipnet.lm.tasks.metrics import counts_of, score_of
-from skipnet.transformer.loading.checkpoint import family_of
-from skipnet.transformer.loading.families import Stored
 
-SENTENCES = 48
-ROUNDS = 2
-
-
-def save_dense(run, folder):
-    """The dense baseline as a Llama checkpoint: each LoRA update goes back to its own tensors."""
-    base, tuned = model_folder(run.base), run.tuned("dense")
-    family, checkpoint = family_of(base), Tensors(base)
-    tensors = {name: checkpoint.read(name).astype(np.float32) for name in checkpoint.files}
-    for role in ("qkv", "out", "up", "down"):
-        stored = family.modules[role]
-        stored = Stored((stored,)) if isinstance(stored, str) else stored
-        for index, update in enumerate(tuned[f"block.{role}.up"] @ tuned[f"block.{role}.down"]):
-            parts = [tensors[f"model.{name.format(index)}.weight"] for name in stored.names]
-            owners = stored.convert(index, *(np.full(len(x), n) for n, x in enumerate(parts)))
-            for number, part in enumerate(parts):
-                part += update[owners == number]
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    for name in ("config.json", "generation_config.json"):
-        shutil.copy(base / name, folder)
+SENTENCES = {1: 32, 8: 64}
+"""At each batch size."""
 
 
 def main(path):
     run = TrainedRun.open(path)
     model = run.model("dense")
-    eval_set = read_eval_set(model, TEXTS / "multi30k", None, run, SENTENCES)
-    order = np.argsort([prompt.length for prompt in eval_set.prompts], kind="stable")
-    prompts, references = (
-        [eval_set.prompts[i] for i in order],
-        [eval_set.references[i] for i in order],
-    )
-    [prefix] = {prompt.prefix for prompt in prompts}
-
     with tempfile.TemporaryDirectory() as folder:
-        save_dense(run, Path(folder))
-        ours = {"dense": "dense", "learned 0.5": "0.5", "learned 0.5, voting": "0.5 voting"}
-        ours |= {"dense float32": "float32", "lossless": "lossless"}
-        entries = {f"skipnet {k}": Contestant("skipnet_run", path, v) for k, v in ours.items()}
-        entries["llama.cpp Q8_0"] = Contestant("llama_cpp", folder, "flash")
-        for dtype in ("bfloat16", "float32"):
-            entries[f"transformers {dtype}"] = Contestant("transformers", folder, dtype)
-
-        for rows in (1, 8):
-            batches = [[p.rest for p in prompts[i : i + rows]] for i in range(0, SENTENCES, rows)]
+        export(run, folder, stage="dense")
+        pruned, dense = (Contestant("skipnet_run", path, stage) for stage in ("pruned", "dense"))
+        peer = Contestant("llama_cpp", folder, "flash")
+        for rows, count in SENTENCES.items():
+            entries = {"skipnet pruned": (pruned, None), "skipnet dense": (dense, 0)}
+            entries["llama.cpp"] = peer, 0
+            if rows == 1:
+                entries["skipnet pruned, no drafts"] = pruned, 0
+                entries["llama.cpp, look-up of 2"] = peer, 2
+            eval_set = read_eval_set(model, TEXTS / "multi30k", None, run, count)
+            [prefix] = {prompt.prefix for prompt in eval_set.prompts}
+            prompts = [prompt.rest for prompt in eval_set.prompts]
             request = eval_set.max_new_tokens, prefix, model.end_tokens[0]
-            for name, entry in entries.items():
-                entry(batches if name.startswith("skipnet") else batches[:1], *request)
-            rounds = [
-                {name: e(batches, *request) for name, e in entries.items()} for _ in range(ROUNDS)
-            ]
-            for name in entries:
-                seconds, written = min(results[name] for results in rounds)
-                texts = [model.tokenizer.decode(tokens) for tokens in written]
-                dense = rounds[0]["skipnet dense float32"][1]
+            results = race(entries, prompts, rows, *request, pieces=4 if rows == 1 else 1)
+            for name, (seconds, written) in results.items():
+                own = results["skipnet pruned"][1]
                 show(
                     "translation",
                     rows=rows,
                     contestant=name,
-                    sentences_per_second=SENTENCES / seconds,
+                    sentences_per_second=count / seconds,
                     tokens_per_second=sum(map(len, written)) / seconds,
-                    bleu=score_of(eval_set.task, counts_of(eval_set.task, texts, references)),
-                    same_as_float32=np.mean([a == b for a, b in zip(written, dense, strict=True)]),
+                    same_as_pruned=np.mean([a == b for a, b in zip(written, own, strict=True)]),
                 )
-        for entry in entries.values():
-            entry.close()
+        for contestant in (pruned, dense, peer):
+            contestant.close()
 
 
 if __name__ == "__main__":

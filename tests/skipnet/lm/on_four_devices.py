@@ -10,7 +10,7 @@ import numpy as np
 
 from runkit.settings import LoopSettings
 from runkit.training.step import Schedule, compiled_step, initial_state
-from skipnet.lm.api import LanguageModel, SkipDecode, TrainSettings
+from skipnet.lm.api import LanguageModel, NoSkipping, SkipDecode, TrainSettings
 from skipnet.lm.decoding.prompts import Prompt, batch_of
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.trainer import stage_loss
@@ -29,7 +29,7 @@ def losses(folder, mesh):
     model = load_tunable(folder, settings, mesh).placed(mesh)
     rows = Packer([Encoded(p, (7, 8)) for p in PROMPTS], 10, 0).rows(range(4))
     batch = jax.tree.map(lambda x: x[None], (rows, np.zeros(4, np.int32)))
-    step = compiled_step(stage_loss("finetune", settings, 6), model, loop, mesh)
+    step = compiled_step(stage_loss("finetune", settings, NoSkipping(), 6), model, loop, mesh)
     whole = jax.NamedSharding(mesh, jax.P())
     state = jax.tree.map(np.array, initial_state(model.arrays("backbone"), loop))
     state = jax.device_put(state, whole)
@@ -44,11 +44,11 @@ def main(folder, precision, skip, trains, back_end, data, parallel):
     model = LanguageModel.load(folder, precision, jax.devices()[: data * parallel])
     written = model.using(SkipDecode(skip)).generate_many(PROMPTS, max_new_tokens=16)
     engine, batch = model.engine, batch_of(PROMPTS)
-    cache = engine._cache(batch, engine.read(batch, model.policy), 64)
+    cache = engine.with_prompt(engine.empty_cache(4, 64), 0, engine.read(batch, model.policy), 0)
     return {
         "tokens": [g.token_ids for g in written],
         "weights": share(engine.decoder),
-        "cache": share(cache.layers),
+        "cache": share(cache),
         "losses": list(losses(Path(folder), engine.mesh)) if trains else [],
     }
 

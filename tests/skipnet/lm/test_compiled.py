@@ -8,7 +8,7 @@ import pytest
 
 from runkit import backend
 from skipnet.lm.api import LanguageModel, Learned
-from skipnet.lm.decoding import engine, step
+from skipnet.lm.decoding import scheduler, step
 from skipnet.lm.decoding.decode import decode
 from tests.skipnet.tiny import SETTINGS, random_prompts, save_tiny, with_random_controllers
 
@@ -45,11 +45,11 @@ def arguments(tmp_path_factory):
         save_tiny("llama", folder := tmp_path_factory.mktemp("model"))
         model, calls = with_random_controllers(LanguageModel.load(folder)).using(Learned()), []
 
-        def record(flat, cache, state, *others):
-            calls.append((flat, cache, state, *others))
-            return cache, state._replace(live=np.zeros(ROWS, bool))
+        def record(*given):
+            calls.append(jax.tree.map(np.array, given[:-1]) + given[-1:])
+            return decode(*given)
 
-        patch.setattr(engine, "decode", record)
+        patch.setattr(scheduler, "decode", record)
         model.generate_many(random_prompts([5] * ROWS), max_new_tokens=3, ignore_end=True)
     return calls[0]
 
@@ -58,7 +58,8 @@ def block_products(arguments):
     """Whether each matmul of the blocks is guarded, at the optimisation level that users get."""
     options = {**backend.current().decoding_options, "xla_backend_optimization_level": 3}
     loop = decode.jitted().__wrapped__
-    hlo = jax.jit(lambda *given: loop(*given)).lower(*arguments).compile(options).as_text()
+    hlo = jax.jit(lambda *given: loop(*given), static_argnums=6).lower(*arguments)
+    hlo = hlo.compile(options).as_text()
     return [guarded for sizes, guarded in products(hlo) if sizes & {QKV, OUT, UP, DOWN}]
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from runkit.errors import UserError
-from skipnet.lm.api import FixedLayers, LanguageModel, Learned
+from skipnet.lm.api import LanguageModel
 from skipnet.lm.decoding.prompts import batch_of
 from skipnet.lm.decoding.sampling import sample
 from tests.skipnet.tiny import END, random_prompts
@@ -42,14 +42,20 @@ def test_mixed_batches_give_transformers_tokens_and_end_row_by_row(tiny, referen
     assert len({len(generation.token_ids) for generation in written}) > 1
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(0.7, 1.0), (1.3, 0.6), (1.0, 1e-6)])
-def test_samples_follow_transformers_distribution(temperature, top_p):
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k"),
+    [(0.7, 1.0, 0), (1.3, 0.6, 0), (1.0, 1e-6, 0), (1.0, 1.0, 5), (2.0, 0.7, 9), (1.0, 1.0, 99)],
+)
+def test_samples_follow_transformers_distribution(temperature, top_p, top_k):
     logits = np.random.default_rng(0).standard_normal(24).astype(np.float32)
-    warped = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(logits[None] / temperature))
-    expected = warped.double().softmax(-1)[0].numpy()
+    warped = transformers.TopKLogitsWarper(top_k or 24)(
+        None, torch.tensor(logits[None] / temperature)
+    )
+    expected = transformers.TopPLogitsWarper(top_p)(None, warped).double().softmax(-1)[0].numpy()
     keys = jax.random.split(jax.random.key(0), 20_000)
+    settings = (np.full(20_000, x) for x in (temperature, top_p, top_k))
     counts = np.bincount(
-        jax.vmap(lambda key: sample(key, logits, temperature, top_p))(keys), minlength=24
+        jax.jit(sample)(keys, np.tile(logits, (20_000, 1)), *settings), minlength=24
     )
     np.testing.assert_array_equal(counts > 0, expected > 0)
     if (kept := expected > 0).sum() > 1:
@@ -91,8 +97,6 @@ def test_a_restricted_head_picks_the_best_of_its_tokens(tiny, reference):
     written = tiny.restricted_to(["the quick", " brown fox"]).generate(prompt, max_new_tokens=12)
     others = sorted(set(range(260)) - allowed)
     assert written.token_ids == expected_tokens(reference, prompt, suppress_tokens=others)
-    verified = tiny.verified_by(tiny).restricted_to(["the quick", " brown fox"])
-    assert verified.generate(prompt, max_new_tokens=12).token_ids == written.token_ids
 
 
 def test_perplexity_is_transformers_loss(tiny, reference):
@@ -158,7 +162,9 @@ def test_a_text_may_fill_the_window_exactly(tiny):
         ("x" * 10**7, {}, "far past"),
         ("caf\udce9", {}, "UTF-8"),
         ("hi", {"max_new_tokens": 0}, "max_new_tokens"),
-        ("hi", {"top_k": 5}, "top_k: unknown key"),
+        ("hi", {"min_p": 5}, "min_p: unknown key"),
+        ("hi", {"top_k": 5}, "give a temperature"),
+        ("hi", {"stop": [""]}, "stop"),
         ("hi", {"top_p": 0.5}, "give a temperature"),
         ("hi", {"beams": 2, "temperature": 1}, "does not sample"),
     ],
@@ -169,24 +175,22 @@ def test_bad_input_is_named(tiny, prompt, settings, message):
         tiny.generate(prompt, **settings)
 
 
-@pytest.mark.parametrize("batch_size", [1, 5])
-def test_lossless_mode_returns_the_dense_tokens(tiny, controlled, batch_size):
-    full, prompts = replace(tiny, end_tokens=ENDS[::4]), random_prompts([3, 8, 1, 6, 5], (1, 2))
-    settings = {"max_new_tokens": 22, "batch_size": batch_size}
-    expected = [g.token_ids for g in full.generate_many(prompts, **settings)]
-    assert 22 in map(len, expected) and min(map(len, expected)) < 22
-    # A drafter that is always right, one that often is, and one that hardly ever is.
-    for drafter in (
-        full,
-        full.using(FixedLayers((4,))),
-        replace(controlled, end_tokens=ENDS[::4]).using(Learned()),
-    ):
-        written = drafter.verified_by(full).generate_many(prompts, **settings)
-        assert [g.token_ids for g in written] == expected
+def test_the_repetition_penalty_is_transformers(tiny, reference):
+    [prompt] = random_prompts([5], (1, 2))
+    texts = [expected_tokens(reference, prompt, repetition_penalty=x) for x in (0.6, 1.0, 1.8)]
+    for penalty, expected in zip((0.6, 1.0, 1.8), texts, strict=True):
+        written = tiny.generate(prompt, max_new_tokens=12, repetition_penalty=penalty)
+        assert written.token_ids == expected
+    assert texts[0] != texts[1]
 
 
-def test_an_int8_model_may_draft_but_not_verify(tiny, tiny_folder):
-    quick, [prompt] = LanguageModel.load(tiny_folder, "int8"), random_prompts([6])
-    assert quick.verified_by(tiny).generate(prompt).token_ids == tiny.generate(prompt).token_ids
-    with pytest.raises(UserError, match="float32"):
-        tiny.verified_by(quick)
+def test_a_text_ends_before_its_first_stop_string_which_is_never_streamed(tiny):
+    model, settings = tiny.restricted_to(["abcdefg"]), {"temperature": 3, "seed": 0}
+    settings |= {"max_new_tokens": 40, "ignore_end": True}
+    whole = model.generate("Hello", **settings).text
+    stops = [whole[20:23], whole[12:15] + "!", whole[25:27] + "?"]
+    stream = model.stream("Hello", stop=stops, **settings)
+    assert "".join(stream) == whole[: whole.index(stops[0])]
+    [written] = stream.finish()
+    assert written.finished
+    assert tiny.tokenizer.decode(written.token_ids) == written.text + stops[0]

@@ -15,12 +15,12 @@ from runkit.errors import UserError
 from runkit.settings import LoopSettings
 from runkit.training.step import Schedule, accumulating_step, initial_state
 from skipnet.lm.api import TrainSettings, decoding_footprint, training_footprint
-from skipnet.lm.decoding.decode import SamplingParams, decode, first_token
+from skipnet.lm.decoding.decode import DecodeBatch, decode
 from skipnet.lm.decoding.prompts import Prompt
-from skipnet.lm.decoding.step import KVCache
+from skipnet.lm.decoding.sampling import SamplingParams
 from skipnet.lm.footprint import blank_decoder
 from skipnet.lm.training.packing import Encoded, Packer
-from skipnet.lm.training.stages import stages_of
+from skipnet.lm.training.stages import policy_of, stages_of
 from skipnet.lm.training.trainer import stage_loss
 from skipnet.lm.training.tunable import Tunable, training_linear
 from skipnet.transformer import sharding
@@ -111,11 +111,12 @@ def test_decoding_lowers_for_eight_accelerators(two_layers_of_7b, precision):
     split = sharding.sharding_of(SLICE, shape, sharding.CACHE_AXES)
     assert split.spec == jax.P("data", "model")
     stored, counts = jax.ShapeDtypeStruct(shape, "bfloat16", sharding=split), np.ones(8, "i")
-    params = SamplingParams(np.ones((64, 2), "f"), counts[:1], 9, 1.0, 1.0, 1.0, 0, counts, False)
-    start = np.ones((8, 4096), "f"), np.zeros((8, 2), bool), counts > 0
-    state = first_token.jitted().trace(flat, *start, params).out_info
-    cache = KVCache([KeysValues(stored, stored)] * 2, counts)
-    program = lowered(decode.jitted(), flat, cache, state, params, 9)
+    ones, text, features = np.ones(8, "f"), np.ones((8, 64), "i"), np.ones((8, 4096), "f")
+    sampling = SamplingParams(ones, ones, counts, ones, counts, counts, counts)
+    thresholds, ends = np.ones((8, 48, 2), "f"), counts[:, None]
+    batch = DecodeBatch(text, counts, counts, features, thresholds, ends, counts < 0, sampling)
+    cache = [KeysValues(stored, stored)] * 2
+    program = lowered(decode.jitted(), flat, Flat.of(None), cache, batch, 9, 1, 3)
     assert "stablehlo.while" in program and "stablehlo.case" in program
 
 
@@ -123,6 +124,7 @@ def test_decoding_lowers_for_eight_accelerators(two_layers_of_7b, precision):
     ("stage", "tuning"),
     [
         ("finetune", "full"),
+        ("pruned", "lora"),
         ("adapters", "lora"),
         ("pretrain", "lora"),
         ("reinforce", "lora"),
@@ -136,6 +138,8 @@ def test_training_lowers_for_eight_accelerators(two_layers_of_7b, stage, tuning)
     state = jax.eval_shape(lambda model: initial_state(model.arrays(*trains), loop), model)
     rows = Packer([Encoded(Prompt((), (0,) * 16), (0,) * 16)], 32, 0).rows(range(2))
     batch = jax.tree.map(lambda x: x[None], (rows, np.zeros(2, np.int32)))
-    step = accumulating_step(stage_loss(stage, settings, 2), loop, SLICE)
+    step = accumulating_step(
+        stage_loss(stage, settings, policy_of(stage, settings), 2), loop, SLICE
+    )
     program = lowered(step, model, state, batch, Schedule())
     assert "xbf16>" in program and "xi8>" not in program

@@ -54,11 +54,12 @@ def forced(model, prompt, written, policy):
 def cached(model, prompt, written, policy):
     engine, batch = model.engine, batch_of([prompt])
     read = engine.read(batch, policy)
-    states, cache = [last_states(read.states, batch.lengths)], engine._cache(batch, read, 32)
-    for token, thresholds in zip(written, threshold_table(policy, 9, LAYERS)[1:], strict=True):
-        out = jax.jit(step)(
-            engine.decoder, np.array([[token]]), cache, thresholds, np.array([True])
-        )
+    states = [last_states(read.states, batch.lengths)]
+    cache = engine.with_prompt(engine.empty_cache(1, 32), 0, read, 0)
+    steps = zip(written, threshold_table(policy, 9, LAYERS)[1:], strict=True)
+    for position, (token, thresholds) in enumerate(steps, prompt.length):
+        at = np.array([[token]]), np.array([[position]])
+        out = jax.jit(step)(engine.decoder, *at, cache, thresholds, np.array([True]))
         states.append(out.states[:, 0])
         cache = out.cache
     return engine.decoder.logits(np.concatenate(states))
@@ -132,7 +133,7 @@ def test_a_row_gets_the_text_that_it_gets_alone(controlled, settings):
     assert len({g.skipped[1:2].tobytes() for g in together}) > 1
 
 
-def test_int8_gives_a_row_its_own_text_whatever_the_padding(tmp_path, monkeypatch):
+def test_int8_gives_a_row_its_own_text_whatever_the_padding_and_the_drafts(tmp_path, monkeypatch):
     # As wide as the smallest real models, since XLA picks its kernels by size.
     wide = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
     monkeypatch.setitem(SETTINGS, "llama", SETTINGS["llama"] | wide)
@@ -142,6 +143,7 @@ def test_int8_gives_a_row_its_own_text_whatever_the_padding(tmp_path, monkeypatc
     settings = {"max_new_tokens": 100, "ignore_end": True, "temperature": 5, "seed": 0}
     prompts = random_prompts([8] * 7 + [29])
     together = model.generate_many(prompts, **settings)
+    # Alone, a prompt's passes check drafts too.
     for prompt, batched in zip(prompts[:-1], together, strict=False):
         assert batched.token_ids == model.generate(prompt, **settings).token_ids
 
@@ -172,13 +174,17 @@ def test_lossless_perplexity_is_the_verifiers(tiny):
 
 def test_in_voting_a_majority_of_the_live_rows_decides(controlled):
     engine, batch = controlled.engine, batch_of(random_prompts([5] * 5))
-    cache = engine._cache(batch, engine.read(batch, NoSkipping()), 32)
+    cache, read = engine.empty_cache(5, 32), engine.read(batch, NoSkipping())
+    for row in range(5):
+        cache = engine.with_prompt(cache, row, read, row)
     thresholds = np.float32([RUN, 0.5, RUN, RUN, RUN, RUN])
 
     def skips(*live):
         tokens, mask = np.arange(5)[:, None], np.isin(np.arange(5), live)
-        out = jax.jit(step)(engine.decoder, tokens, cache, thresholds, mask, True)
-        [decision] = set(out.skipped[mask, 1].tolist())
+        out = jax.jit(step)(
+            engine.decoder, tokens, np.full((5, 1), 5), cache, thresholds, mask, True
+        )
+        [decision] = set(out.skipped[mask, 0, 1].tolist())
         return decision
 
     votes = [skips(row) for row in range(5)]

@@ -5,7 +5,7 @@ import transformers
 from tokenizers import decoders
 
 from runkit.errors import UserError
-from skipnet.transformer.loading.tokenizer import Tokenizer
+from skipnet.transformer.loading.tokenizer import Detokenizer, Tokenizer
 
 WORDS = ["x", "▁", "▁word", "<s>"]
 PARTS = [{"type": "text", "text": "Grüße, "}, {"type": "text", "text": "<b> & 'c'"}]
@@ -42,21 +42,26 @@ def saved(folder, template=None):
     return Tokenizer(folder), reference
 
 
+def pieces(tokenizer, tokens):
+    stream = Detokenizer(tokenizer)
+    return filter(None, [*map(stream.push, tokens), stream.rest()])
+
+
 def test_streamed_pieces_join_to_the_text_whatever_the_bytes(tmp_path):
     tokenizer, _ = saved(tmp_path)
-    assert "".join(tokenizer.decode_stream([0xC3, 0xA9, 0xF0, 0x9F, 256])) == "\ufffd" * 4 + "x"
-    assert list(tokenizer.decode_stream([256, 0xC3, 0xA9, 258, 256])) == ["x", "é word", "x"]
+    assert "".join(pieces(tokenizer, [0xC3, 0xA9, 0xF0, 0x9F, 256])) == "\ufffd" * 4 + "x"
+    assert list(pieces(tokenizer, [256, 0xC3, 0xA9, 258, 256])) == ["x", "é word", "x"]
     # The last is past the vocabulary, as in a model whose head is padded.
     choices = [*"é😀\n ".encode(), 0xFF, *range(256, 261)]
     for tokens in np.random.default_rng(0).choice(choices, (2000, 10)).tolist():
-        assert "".join(tokenizer.decode_stream(tokens)) == tokenizer.decode(tokens)
+        assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
 
 
 def test_byte_level_pieces_join_to_the_text(tiny_folder):
     tokenizer = Tokenizer(tiny_folder)
     choices = [*tokenizer.encode("é😀 x"), 256, 259]
     for tokens in np.random.default_rng(0).choice(choices, (500, 10)).tolist():
-        assert "".join(tokenizer.decode_stream(tokens)) == tokenizer.decode(tokens)
+        assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import torch
+import transformers
 
 from skipnet.lm.decoding.prompts import Prompt
 from skipnet.lm.model.teacher_forcing import Exploration
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.settings import TrainSettings
+from skipnet.lm.training.static_mask import static_mask_loss
 from skipnet.lm.training.tunable import Tunable, load_tunable
-from skipnet.transformer.policies import RUN
 from tests.skipnet.tiny import random_prompts
 
 LAYERS = 6
@@ -43,15 +45,34 @@ def test_cheaper_gradients_point_the_same_way(tiny, tiny_folder, change):
             load_tunable(tiny_folder, settings, tiny.engine.mesh),
             Packer(examples_of([9, 9]), 32, 0).rows([0]),
         )
-        loss = jax.grad(
-            lambda tuned: Objectives(settings).fixed(
-                jnp.full(LAYERS, RUN), model.holding(tuned), batch
-            )
-        )
+        every, again = tuple(range(LAYERS)), settings.rematerialise
+        loss = jax.grad(lambda tuned: static_mask_loss(tuned, model, batch, every, 0, again))
         return np.concatenate([x.ravel() for x in jax.jit(loss)(model.arrays("backbone")).values()])
 
     found, expected = gradient(replace(SETTINGS, **change)), gradient(SETTINGS)
     assert np.linalg.norm(found - expected) < 0.2 * np.linalg.norm(expected)
+
+
+def test_distillation_is_the_divergence_of_the_cut_model_from_the_whole(tiny, tiny_folder):
+    [example] = examples = examples_of([9])
+    model, batch = Tunable.of(tiny.engine.decoder), Packer(examples, 32, 0).rows([0])
+    tokens = torch.tensor([[*example.prompt.prefix, *example.prompt.rest, *example.answer]])
+    reference, answer = (
+        transformers.AutoModelForCausalLM.from_pretrained(tiny_folder),
+        example.answer,
+    )
+
+    def predictions():
+        return reference(tokens, use_cache=False).logits[0, -1 - len(answer) : -1].log_softmax(-1)
+
+    whole = predictions()
+    del reference.model.layers[2:4]
+    divergence = torch.nn.functional.kl_div(
+        predictions(), whole, reduction="batchmean", log_target=True
+    )
+    entropy = torch.nn.functional.nll_loss(predictions(), torch.tensor(answer))
+    found = jax.jit(lambda: static_mask_loss({}, model, batch, (0, 1, 4, 5), 0.75))()
+    assert float(found) == pytest.approx((0.75 * divergence + 0.25 * entropy).item(), rel=1e-4)
 
 
 def test_the_similarity_boost_is_in_the_probability_that_was_sampled(controlled):

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 from runkit.errors import UserError
 from skipnet.lm.api import ChoiceSettings, TrainedRun, evaluate, write_report
 from skipnet.lm.decoding.prompts import batch_of
-from skipnet.lm.runs.choice import fastest_within
-from skipnet.lm.tasks.task import Example, Task
+from skipnet.lm.decoding.results import Answer
+from skipnet.lm.runs.choice import fastest_within, lead_interval
+from skipnet.lm.runs.evaluation import Evaluation
+from skipnet.lm.tasks.task import Example, Task, task_named
 from skipnet.lm.training.corpus import Encoder
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
@@ -40,6 +42,7 @@ def test_each_stage_changes_only_its_own_parameters(toy_run, tiny, tiny_folder):
     assert changed == {
         "finetune": LORA,
         "dense": LORA,
+        "pruned": LORA,
         "calibrate": {"controller.gate_bias", "controller.gate_mean", "controller.gate_scale"},
         "adapters": ADAPTERS,
         "pretrain": LORA | ADAPTERS,
@@ -52,8 +55,15 @@ def test_each_stage_changes_only_its_own_parameters(toy_run, tiny, tiny_folder):
 
 
 def test_the_task_is_learnt_at_the_skip_ratio_asked_for(toy_run, toy_data):
-    dense, learned = (evaluate(toy_run.model(s), toy_data, run=toy_run) for s in ("dense", "joint"))
-    assert min(dense["score"], learned["score"]) > 90 > 60 > dense["majority_score"]
+    dense, learned, pruned = (
+        evaluate(toy_run.model(stage), toy_data, run=toy_run)
+        for stage in ("dense", "joint", "pruned")
+    )
+    assert (
+        min(dense["score"], learned["score"], pruned["score"]) > 90 > 60 > dense["majority_score"]
+    )
+    assert pruned["skip_ratio"] == pytest.approx(1 / 3)
+    assert toy_run.finished("pruned")["steps"] == toy_run.finished("dense")["steps"]
     assert (dense["skip_ratio"], learned["skip_ratio"]) == (0, pytest.approx(TOY.skip, abs=0.1))
 
 
@@ -95,9 +105,8 @@ def test_a_moved_run_resumes_at_its_unfinished_stage(toy_run, tiny_folder, toy_d
     kept = (moved / "stages/dense/best.safetensors").stat().st_mtime_ns
     with pytest.raises(UserError, match="--stages joint"):
         TrainedRun.open(moved).model("joint")
-    again = train_toy(
-        TOY, tiny_folder, toy_data, moved, choice=ChoiceSettings(precision="float32", tolerance=100)
-    )
+    choice = ChoiceSettings(precision="float32", tolerance=100)
+    again = train_toy(TOY, tiny_folder, toy_data, moved, choice=choice, stages=["joint"])
     for name, array in toy_run.tuned("joint").items():
         np.testing.assert_array_equal(again.tuned("joint")[name], array)
     assert (moved / "stages/dense/best.safetensors").stat().st_mtime_ns == kept
@@ -208,9 +217,20 @@ def test_the_choice_is_the_fastest_that_keeps_every_task_within_the_points_given
     # The second task is a Matthews correlation, which may be below zero.
     scores = [(64.4, -2), (63.4, -2.5), (95, -12), (59, 0)]
     candidates = [
-        {"scores": dict(enumerate(pair)), "seconds": 9 - n} for n, pair in enumerate(scores)
+        {"scores": dict(enumerate(pair)), "intervals": {}, "seconds": 9 - n}
+        for n, pair in enumerate(scores)
     ]
     assert [fastest_within(candidates, t)["seconds"] for t in (0, 0.9, 1, 6)] == [9, 9, 8, 6]
+
+
+@pytest.mark.parametrize(("rows", "chosen"), [(8, "dense"), (200, "pruned")])
+def test_a_handful_of_rows_is_no_evidence_even_if_they_all_agree(rows, chosen):
+    task, labels = task_named("sst2"), ["positive", "negative"] * (rows // 2)
+    answers = [Answer(label, np.zeros((1, 6), bool), 1) for label in labels]
+    interval = lead_interval(*(Evaluation(task, labels, answers, 1) for _ in range(2)))
+    dense = {"stage": "dense", "scores": {"sst2": 100}, "intervals": {}, "seconds": 2}
+    pruned = dense | {"stage": "pruned", "intervals": {"sst2": interval}, "seconds": 1}
+    assert fastest_within([dense, pruned], tolerance=1)["stage"] == chosen
 
 
 def test_the_commands_use_the_chosen_setting(toy_run, toy_data):
