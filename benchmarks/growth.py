@@ -14,7 +14,7 @@ from benchmarks.common import LARGE_GRAPH, REAL_DATA, TPUGRAPHS, run, show
 from benchmarks.essays.inputs import fold_0
 from benchmarks.lm.inputs import SMALL, TEXTS
 from benchmarks.ranking.large_files import write_large_file
-from skipnet.essays.data.writing import write_csv
+from skipnet.tables import write_csv
 from tpu_perf.api import read_npz
 
 

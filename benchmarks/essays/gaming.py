@@ -16,7 +16,7 @@ from benchmarks.common import REAL_DATA, show
 from benchmarks.essays.inputs import ASAP, fold_0
 from skipnet.essays.api import Scorer, TrainSettings, qwk, train
 from skipnet.essays.data.splits import listed_split
-from skipnet.essays.data.writing import write_csv
+from skipnet.tables import write_csv
 
 # These three are model-written. ASAP's file has no prompts, so they paraphrase them.
 EMPTY = (

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common import show
 from benchmarks.essays.inputs import ASAP, fold_0
 from skipnet.essays.api import ScoredColumns, Scorer, TrainSettings, evaluate, train
-from skipnet.essays.data.writing import write_csv
+from skipnet.tables import write_csv
 
 if __name__ == "__main__":
     prompt, score_range, *minutes = sys.argv[1:]

@@ -10,8 +10,8 @@ from benchmarks.common import LARGE_GRAPH, REAL_DATA, SMALL_GRAPH, TPUGRAPHS
 from benchmarks.essays.inputs import fold_0
 from benchmarks.lm.inputs import SMALL, TEXTS, passages
 from benchmarks.unseen.programs import FILES
-from skipnet.essays.data.writing import write_csv
 from skipnet.hub import model_folder
+from skipnet.tables import write_csv
 from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.vision.api import load_model, to_onnx
 from tpu_perf.api import write_demo_collection

@@ -5,17 +5,17 @@ from pathlib import Path
 import numpy as np
 
 from runkit.errors import UserError
-from runkit.storage.outputs import output_path
 from runkit.storage.paths import local_path
 from skipnet.essays.data.grades import as_written
 from skipnet.essays.data.reading import read_essays
-from skipnet.essays.data.writing import is_scored_table, write_csv
 from skipnet.essays.results import Report, ScoredFile
 from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import EssayColumns, ScoredColumns
-from skipnet.tables import column_key
+from skipnet.tables import column_key, csv_path, header_with, write_csv
 
 RUN_FILES = ("report.html", "report.json")
+
+_SCORED_COLUMNS = rb'"predicted_score"(,"predicted_[^"]*")*,"review_reason"(,"provisional_[^"]*")+'
 
 
 def score_file(
@@ -40,17 +40,14 @@ def score_file(
     Raises:
         UserError: If the table cannot be read or has an unknown prompt, or `out` is taken.
     """
-    if Path(out).suffix.lower() != ".csv":
-        raise UserError(f"{out}: give an --out that ends in .csv")
     data = local_path(data)
-    path = output_path(out, "a table that score wrote", is_scored_table, inputs=[data])
+    path = csv_path(out, "score", _SCORED_COLUMNS, data)
     columns = columns or EssayColumns()
     table, essays, _ = read_essays(data, columns, scorer.columns)
     kinds = ["score", *(f"{name}_score" for name in scorer.columns.score_column[1:])]
     added = [*(f"predicted_{k}" for k in kinds), "review_reason"]
     added += [f"provisional_{kind}" for kind in kinds]
-    if clash := next(filter(table.has, added), None):
-        raise UserError(f"{data}: has a column {clash} already; rename or remove it")
+    header = header_with(table, added)
     scores = scorer.score_essays(scorer.with_prompts(essays, prompt), columns.score_range)
 
     def cells(provisional: np.ndarray, reason: str) -> list[str]:
@@ -62,7 +59,7 @@ def score_file(
 
     found = map(cells, scores.provisional, scores.reasons.tolist())
     rows = (own + new for own, new in zip(table.rows, found, strict=True))
-    write_csv(path, [table.names + added, *rows])
+    write_csv(path, [header, *rows])
     setting = scorer.setting
     return {"essays": len(essays), "review_reasons": scores.flags, "out": str(path), **setting}
 

@@ -13,8 +13,8 @@ import pytest
 from runkit.errors import UserError
 from runkit.storage.tensor_file import load_tensors, save_tensors
 from skipnet.essays.api import Scorer, evaluate, qwk, score_file, train
-from skipnet.essays.data.writing import write_csv
 from skipnet.essays.training import pipeline
+from skipnet.tables import write_csv
 from tests.skipnet.essays.small import COMMON, TOPICS, essay
 
 pytestmark = pytest.mark.xdist_group("essays")

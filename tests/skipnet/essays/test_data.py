@@ -10,8 +10,8 @@ from skipnet.essays.agreement import qwk
 from skipnet.essays.data.reading import read_essays
 from skipnet.essays.data.scales import Scale, parse_ranges, scales_of
 from skipnet.essays.data.splits import listed_split, random_split
-from skipnet.essays.data.writing import write_csv
 from skipnet.essays.settings import EssayColumns, ScoredColumns
+from skipnet.tables import write_csv
 
 TEXTS = ['\u201cCaf\xe9\u201d\u2026 she said, "no".\n\nThen; left', "Short"]
 QUOTED = '"' + TEXTS[0].replace('"', '""') + '"'

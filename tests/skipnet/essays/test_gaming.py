@@ -9,8 +9,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from skipnet.essays.api import Scorer, TrainSettings, qwk, train
-from skipnet.essays.data.writing import write_csv
 from skipnet.hub import Tensors, model_folder
+from skipnet.tables import write_csv
 
 EMPTY = (
     "Nobody really knows for sure. Opinions differ, as they always have. It might seem strange at "
