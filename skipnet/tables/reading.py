@@ -17,6 +17,8 @@ from skipnet.tables.headers import LINES_BEFORE_HEADER, ROWS_OF_EVIDENCE, Candid
 from skipnet.tables.text_files import read_utf8
 from skipnet.tables.workbooks import WORKBOOK_SUFFIXES, read_sheets
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 type Needs = Sequence[Sequence[str]]
 """For each column that a table must have, the names that it may go by."""
 
@@ -57,7 +59,7 @@ def load_table(
     path: Path, needs: Needs, header: Sequence[str] = (), read: Callable[[Path], str] = read_utf8
 ) -> Table:
     """Reads a file by its extension. `header` names the columns of a TSV file that has none."""
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+    if path.suffix.lower() in JSON_SUFFIXES:
         return _from_records(path, list(read_records(path, read)), needs)
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         return _from_workbook(path, needs)

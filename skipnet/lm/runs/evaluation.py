@@ -18,7 +18,7 @@ from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.runs.trained import TrainedRun
 from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.tasks.metrics import Counts, counts_of, majority_score, scores_of
-from skipnet.lm.tasks.reading import read_examples
+from skipnet.lm.tasks.reading import default_task, read_examples
 from skipnet.lm.tasks.task import Example, Task, task_named
 from skipnet.lm.training.settings import ChoiceSettings
 
@@ -97,8 +97,8 @@ class EvalSet:
     def of(
         cls, task: Task, examples: Sequence[Example], model: LanguageModel, chat: bool, voting: bool
     ) -> "EvalSet":
-        opening = task.instruction
-        prompts = [model.encode(e.text, raw=not chat, instruction=opening) for e in examples]
+        opening, raw = task.instruction, task.is_raw(chat)
+        prompts = [model.encode(e.text, raw=raw, instruction=opening) for e in examples]
         references = [example.answer for example in examples]
         longest = max(len(model.tokenizer.encode(answer)) for answer in set(references))
         room = model.engine.architecture.window - max(prompt.length for prompt in prompts)
@@ -144,7 +144,7 @@ def evaluate(
     Args:
         model: What to evaluate, under its own skip policy.
         data: A file, a translation's common stem, or a folder with a validation file.
-        task: By default the run's.
+        task: By default the run's, or `chat` for a file of `messages`.
         run: Prompts are formed as it formed them; with no run, in the model's chat template.
         batch_size: By default the one at which the run chose its setting, or 8.
         examples: Use only this many, evenly spaced.
@@ -178,7 +178,7 @@ def read_eval_set(
     voting: bool = False,
 ) -> EvalSet:
     """The task's validation examples, or `count` of them. See `evaluate`."""
-    chosen = run.task(task) if run else task_named(str(task))
+    chosen = run.task(task) if run else task_named(task or default_task(local_path(data), "test"))
     examples = read_examples(chosen, local_path(data), "test")
     if count is not None and count < 1:
         raise UserError(f"--examples is {count}; give 1 or more")

@@ -139,7 +139,8 @@ class TrainedRun:
         """`text` inside the template of `task` (by default the run's own), encoded for `model`."""
         if not text.strip():
             raise UserError("the prompt is empty; give some text")
-        chosen, raw = self.task(task), not self.settings.chat
+        chosen = self.task(task)
+        raw = chosen.is_raw(self.settings.chat)
         return model.encode(chosen.around(text.strip()), raw=raw, instruction=chosen.instruction)
 
     def stage(self, name: StageName) -> RunDirectory:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from runkit.errors import UserError
 from skipnet.lm.tasks.task import Example, Task
+from skipnet.transformer.loading.chat import text_of
 
 FEWEST_EXAMPLES = 10
 
@@ -45,7 +46,8 @@ def _whole_sentences(examples: list[Example], count: int) -> list[Example]:
 
 
 def _words(example: Example) -> tuple[str, ...]:
-    return tuple(example.text.casefold().split())
+    text = example.text if isinstance(example.text, str) else " ".join(map(text_of, example.text))
+    return tuple(text.casefold().split())
 
 
 def _phrases(words: tuple[str, ...]) -> list[tuple[str, ...]]:

@@ -1,13 +1,24 @@
 """From a task and a path to its examples."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from runkit.errors import UserError
+from skipnet.lm.tasks.conversations import has_messages, read_turns
 from skipnet.lm.tasks.parallel import read_parallel
-from skipnet.lm.tasks.task import BUILT_IN, Example, Task
-from skipnet.tables import Row, plain_label, read_records, read_table, row_of
+from skipnet.lm.tasks.task import BUILT_IN, CHAT, Example, Task
+from skipnet.tables import (
+    JSON_SUFFIXES,
+    Row,
+    Table,
+    load_table,
+    plain_label,
+    read_records,
+    read_table,
+    row_of,
+)
 
 Split = Literal["train", "test"]
 MAX_LABELS = 100
@@ -19,9 +30,51 @@ _COLA_HEADER = ("source", "label", "mark", "sentence")
 
 def read_examples(task: Task, path: Path, split: Split) -> list[Example]:
     """`split` picks the file where `path` is a folder."""
-    rows = _rows(task, path, split)
-    if not rows:
+    if task == CHAT:
+        examples = read_turns(_table_file(task, path, split))
+    else:
+        examples = _examples(task, _rows(task, path, split))
+    if not examples:
         raise UserError(f"{path}: holds no examples of {task.name}")
+    return examples
+
+
+def default_task(path: Path, split: Split) -> str:
+    """The task when none is named: `chat` for a file of `messages`, and otherwise a `UserError`."""
+    files = (
+        _split_files(CHAT, path, split)[1] if path.is_dir() else [_table_file(CHAT, path, split)]
+    )
+    for file in files:
+        if file.suffix.lower() in JSON_SUFFIXES:
+            _, first = next(read_records(file), ("", None))
+            if has_messages(first):
+                return CHAT.name
+    raise UserError(f"{path}: holds no chat messages; give --task, such as sst2 or multi30k")
+
+
+def read_unlabelled(task: Task, path: Path, columns: Sequence[str]) -> tuple[Table, list[str]]:
+    """A table, and each row's filled template, which is "" if its cells are empty.
+
+    `columns` are the table's names for the template's fields, in order.
+    """
+    table = load_table(path, [[column] for column in columns], _missing_header(task))
+    rows = zip(*map(table.column, columns), strict=True)
+    fields = task.columns
+    return table, [task.fill(dict(zip(fields, r, strict=True))) if any(r) else "" for r in rows]
+
+
+def with_labels_of(task: Task, path: Path) -> Task:
+    """A user's task is a classification if its training answers are few and repeat."""
+    answers = [row.cells[task.answer] for row in _rows(task, path, "train")]
+    spellings = {plain_label(answer): answer for answer in reversed(answers) if answer}
+    if len(spellings) == 1:
+        raise UserError(f"{path}: every {task.answer} is the same; there is nothing to learn")
+    if not spellings or len(spellings) > min(MAX_LABELS, len(answers) / 4):
+        return task
+    return replace(task, metric="accuracy", labels={a: a for _, a in sorted(spellings.items())})
+
+
+def _examples(task: Task, rows: list[Row]) -> list[Example]:
     words = {plain_label(word): word for word in task.words}
     words |= {plain_label(value): word for value, word in task.labels.items()}
     examples = []
@@ -37,17 +90,6 @@ def read_examples(task: Task, path: Path, split: Split) -> list[Example]:
     return examples
 
 
-def with_labels_of(task: Task, path: Path) -> Task:
-    """A user's task is a classification if its training answers are few and repeat."""
-    answers = [row.cells[task.answer] for row in _rows(task, path, "train")]
-    spellings = {plain_label(answer): answer for answer in reversed(answers) if answer}
-    if len(spellings) == 1:
-        raise UserError(f"{path}: every {task.answer} is the same; there is nothing to learn")
-    if not spellings or len(spellings) > min(MAX_LABELS, len(answers) / 4):
-        return task
-    return replace(task, metric="accuracy", labels={a: a for _, a in sorted(spellings.items())})
-
-
 def _rows(task: Task, path: Path, split: Split) -> list[Row]:
     if task.languages:
         return read_parallel(path, task.languages, _SPLIT_WORDS[split])
@@ -58,7 +100,11 @@ def _rows(task: Task, path: Path, split: Split) -> list[Row]:
     if is_json and task == BUILT_IN["qnli"]:
         renamed = {"text_a": "question", "text_b": "sentence"}
         return [row_of(where, _renamed(r, renamed), columns) for where, r in read_records(file)]
-    return read_table(file, columns, _COLA_HEADER if task == BUILT_IN["cola"] else ())
+    return read_table(file, columns, _missing_header(task))
+
+
+def _missing_header(task: Task) -> tuple[str, ...]:
+    return _COLA_HEADER if task == BUILT_IN["cola"] else ()
 
 
 def _instruction_rows(where: str, record: Any) -> list[Row]:
@@ -82,14 +128,19 @@ def _table_file(task: Task, path: Path, split: Split) -> Path:
         raise UserError(f"{path}: no such file or folder; check --data")
     if not path.is_dir():
         return path
-    # GLUE's folder holds one folder for each task.
-    named = [entry for entry in path.iterdir() if entry.name.lower().replace("-", "") == task.name]
-    folder = next(filter(Path.is_dir, named), path)
-    tables = sorted(file for file in folder.iterdir() if file.suffix.lower() in _TABLES)
-    by_word = ([f for f in tables if f.name.lower().startswith(w)] for w in _SPLIT_WORDS[split])
-    if len(files := next(filter(None, by_word), [])) != 1:
+    folder, files = _split_files(task, path, split)
+    if len(files) != 1:
         raise UserError(
             f"{folder}: has {len(files)} files named {' or '.join(_SPLIT_WORDS[split])}; "
             "give the file itself as --data"
         )
     return files[0]
+
+
+def _split_files(task: Task, path: Path, split: Split) -> tuple[Path, list[Path]]:
+    # GLUE's folder holds one folder for each task.
+    named = [entry for entry in path.iterdir() if entry.name.lower().replace("-", "") == task.name]
+    folder = next(filter(Path.is_dir, named), path)
+    tables = sorted(file for file in folder.iterdir() if file.suffix.lower() in _TABLES)
+    by_word = ([f for f in tables if f.name.lower().startswith(w)] for w in _SPLIT_WORDS[split])
+    return folder, next(filter(None, by_word), [])

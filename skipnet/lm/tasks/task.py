@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from runkit.errors import UserError
+from skipnet.transformer.loading.chat import Message
 
 Metric = Literal["accuracy", "f1", "matthews", "bleu"]
 
 
 class Example(NamedTuple):
-    text: str
-    """The filled template, after its opening instruction."""
+    text: str | list[Message]
+    """The filled template, after its opening instruction; or for `chat`, the conversation."""
     answer: str
 
 
@@ -33,12 +34,21 @@ class Task:
         return list(dict.fromkeys(self.labels.values()))
 
     @property
+    def spellings(self) -> dict[str, str]:
+        """From each of `words` to its first value in the file."""
+        return {w: next(k for k, own in self.labels.items() if own == w) for w in self.words}
+
+    @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for _, name in self._parts if name))
 
     @property
     def instruction(self) -> str:
         return self._parts[0][0]
+
+    def is_raw(self, chat: bool) -> bool:
+        """Whether prompts omit the chat template, given --chat. A conversation never does."""
+        return not chat and self != CHAT
 
     def fill(self, cells: Mapping[str, str]) -> str:
         text = "".join(literal + (cells[name] if name else "") for literal, name in self._parts)
@@ -71,6 +81,7 @@ _TEMPLATES = {
     "rte": "Does the claim follow from the text, yes or no?\n{sentence1}\nClaim: {sentence2}\n",
     "qnli": "Does the text answer the question, yes or no?\n{question}\nText: {sentence}\n",
     "instructions": "Follow the instruction.\n{instruction}\n",
+    "chat": "{messages}",
 }
 _ANSWERS: dict[str, tuple[str, Metric, dict[str, str]]] = {
     "sst2": ("label", "accuracy", {"0": "negative", "1": "positive"}),
@@ -79,8 +90,10 @@ _ANSWERS: dict[str, tuple[str, Metric, dict[str, str]]] = {
     "rte": ("label", "accuracy", {"not_entailment": "no", "entailment": "yes"}),
     "qnli": ("label", "accuracy", {"not_entailment": "no", "entailment": "yes"}),
     "instructions": ("output", "bleu", {}),
+    "chat": ("messages", "bleu", {}),
 }
 BUILT_IN = {name: Task(name, template, *_ANSWERS[name]) for name, template in _TEMPLATES.items()}
+CHAT = BUILT_IN["chat"]
 _GERMAN_TO_ENGLISH = ("multi30k", "iwslt", "iwslt17")
 _LANGUAGES = {"de": "German", "en": "English", "es": "Spanish", "fr": "French", "zh": "Chinese"}
 

@@ -10,8 +10,8 @@ from runkit.cli.console import say
 from runkit.errors import UserError
 from skipnet.lm.decoding.prompts import encode_prompt
 from skipnet.lm.tasks.holdout import hold_out
-from skipnet.lm.tasks.reading import read_examples, with_labels_of
-from skipnet.lm.tasks.task import BUILT_IN, Example, Task, task_named
+from skipnet.lm.tasks.reading import default_task, read_examples, with_labels_of
+from skipnet.lm.tasks.task import BUILT_IN, CHAT, Example, Task, task_named
 from skipnet.lm.training.packing import Encoded, Packer, row_length
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.transformer.loading.tokenizer import Tokenizer
@@ -31,6 +31,8 @@ class Corpus:
         cls, settings: TrainSettings, data: Sequence[Path], instructions: Path | None
     ) -> "Corpus":
         names = settings.task or (("custom",) if settings.template else ())
+        if not names and len(data) == 1:
+            names = (default_task(data[0], "train"),)
         if not names or len(set(names)) < len(names):
             raise UserError("give each --task once, such as sst2 or multi30k; see --help")
         if len(data) not in (1, len(names)):
@@ -85,7 +87,12 @@ class Encoder:
         return Packer(fitting, tokens, self.settings.seed, like.answers if like else None)
 
     def _encoded(self, task: Task, example: Example) -> Encoded:
-        raw = not self.settings.chat
+        if task == CHAT and not self.tokenizer.has_chat_template:
+            raise UserError(
+                f"{self.settings.model}: has no chat template to put messages in; give a chat "
+                "model as --model, with a new --out"
+            )
+        raw = task.is_raw(self.settings.chat)
         prompt = encode_prompt(
             self.tokenizer, example.text, self.window, raw=raw, instruction=task.instruction
         )
