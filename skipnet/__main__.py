@@ -7,6 +7,8 @@ COMMANDS: dict[tuple[str, ...], str] = {
     ("lm", "train"): "teach a model a task, and which layers it can skip",
     ("lm", "draft"): "train a draft head, so that a model writes the same text sooner",
     ("lm", "evaluate"): "score and time a run or a model on a task",
+    ("lm", "classify"): "label the rows of a table, with probabilities",
+    ("lm", "serve"): "answer OpenAI's API on this machine",
     ("lm", "report"): "set a run beside its baselines, as a page",
     ("lm", "export"): "write a run or a pruned model as a folder that transformers loads",
     ("vision", "compress"): "prune and quantise a ResNet into an ONNX file",

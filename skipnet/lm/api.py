@@ -6,10 +6,13 @@ from skipnet.lm.footprint import decoding_footprint
 from skipnet.lm.language_model import LanguageModel
 from skipnet.lm.report.page import write_report
 from skipnet.lm.report.picture import draw_layers
+from skipnet.lm.runs.classification import classify_file
 from skipnet.lm.runs.evaluation import evaluate
 from skipnet.lm.runs.export import export
 from skipnet.lm.runs.pipeline import load_recipe, train
 from skipnet.lm.runs.trained import TrainedRun
+from skipnet.lm.serving.server import Server, serve
+from skipnet.lm.serving.settings import ServerSettings
 from skipnet.lm.settings import DraftSettings
 from skipnet.lm.training.footprint import training_footprint
 from skipnet.lm.training.settings import ChoiceSettings, TrainSettings
@@ -32,15 +35,19 @@ __all__ = [
     "Learned",
     "NoSkipping",
     "Policy",
+    "Server",
+    "ServerSettings",
     "SkipDecode",
     "StaticCut",
     "TrainSettings",
     "TrainedRun",
+    "classify_file",
     "decoding_footprint",
     "draw_layers",
     "evaluate",
     "export",
     "load_recipe",
+    "serve",
     "train",
     "train_draft_head",
     "training_footprint",
