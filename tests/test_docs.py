@@ -22,7 +22,7 @@ FOLDERS = {
     "vision": ["vision"],
     "essays": ["essays"],
 }
-ORDER = ["tutorial", "training", "reference", "export", "research"]
+ORDER = ["tutorial", "training", "using", "reference", "export", "research"]
 """A page's examples may use the runs of those before it, and of the README."""
 SHORTER = {
     "tpu_perf.collect": "--programs tiles --configs 3 --rounds 2 --only "

@@ -1,5 +1,6 @@
 """python -m skipnet lm serve"""
 
+import signal
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,8 @@ def main(flags: Flags) -> "ServeResult":
     model, run = flags.source.load()
     from skipnet.lm.serving.server import serve
 
+    # A service manager's signal then ends the server as cleanly as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     name = str(flags.source.run or flags.source.model)
     return serve(model, None if flags.raw else run, settings, task=flags.task, name=name)
 

@@ -44,9 +44,10 @@ async def streamed_response(
         async for index, event in _interleaved(answers):
             if isinstance(event, Ending):
                 endings.append(event)
-                choice = _choice(index, event) | ({"delta": {}} if chat else {"text": ""})
+                content: Json = {"delta": {}} if chat else {"text": ""}
+                choice = _choice(index, event) | content
             else:
-                content: Json = {"delta": {"content": event}} if chat else {"text": event}
+                content = {"delta": {"content": event}} if chat else {"text": event}
                 choice = _choice(index, None) | content
             yield _event(head | {"choices": [choice]})
     except ApiError as error:

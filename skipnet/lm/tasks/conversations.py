@@ -8,6 +8,8 @@ from skipnet.lm.tasks.task import Example
 from skipnet.tables import read_records
 from skipnet.transformer.loading.chat import Message, checked_messages, text_of
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 def has_messages(record: Any) -> bool:
     return isinstance(record, dict) and "messages" in record
@@ -22,7 +24,11 @@ def messages_of(where: str, record: Any) -> list[Message]:
     with naming(where):
         messages = checked_messages(record["messages"])
     for number, message in enumerate(messages, 1):
-        if message["role"] != "tool" and not (text_of(message).strip() or _calls_tools(message)):
+        if (role := message["role"]) not in ROLES:
+            raise UserError(
+                f"{where}: message {number} has the role {role!r}; use {', '.join(ROLES)}"
+            )
+        if role != "tool" and not (text_of(message).strip() or _calls_tools(message)):
             raise UserError(f"{where}: message {number} is empty; fill it in or remove it")
     return messages
 

@@ -49,7 +49,8 @@ def test_messages_need_no_task_and_go_through_the_chat_template(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("messages", "message"),
     [
-        (said("human:a", "gpt:b"), "has no 'assistant' message after a 'user'"),
+        (said("user:a", "Assistant:b"), "message 2 has the role 'Assistant'"),
+        (said("assistant:a", "user:b"), "has no 'assistant' message after a 'user'"),
         (said("user:a", "assistant: "), "message 2 is empty"),
         ([{"role": "user", "content": [{"type": "image"}]}], "message 1: only text"),
         ("a", "has no list of messages"),
