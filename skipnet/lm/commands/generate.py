@@ -199,6 +199,7 @@ def _labels(
             finished=True,
             outvoted=False,
             tokens_per_second=rate,
+            passes=1,
         )
         for answer in answers
     ]

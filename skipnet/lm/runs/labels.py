@@ -10,7 +10,7 @@ from runkit.cli.console import progress_bar
 from skipnet.lm.decoding.prompts import Prompt, batch_of
 from skipnet.lm.decoding.results import Classification
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.runs.scoring import AfterPrompt, deciding, log_probabilities_after
+from skipnet.lm.runs.scoring import AfterPrompt, log_probabilities_after
 from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.tasks.task import Task
 
@@ -60,7 +60,7 @@ class Classifier:
         return Label(label=spellings[answer.text], probabilities=dict(probabilities))
 
     def _through_forks(self, prompt: Prompt) -> Classification:
-        engine, policy = deciding(self._model)
+        engine, policy = self._model.engine, self._model.policy
         skipped = np.stack(engine.read(batch_of([prompt]), policy).skipped, axis=1)
         after = AfterPrompt(prompt, skipped, policy)
         choices: dict[Tokens, float] = {}

@@ -11,8 +11,7 @@ from jaxtyping import Bool, Float
 from skipnet.lm.decoding.calibration import _predictions
 from skipnet.lm.decoding.engine import Engine
 from skipnet.lm.decoding.prompts import Prompt
-from skipnet.lm.language_model import LanguageModel
-from skipnet.transformer.policies import RUN, SKIP, Policy, threshold_table
+from skipnet.transformer.policies import RUN, SKIP, Policy, removed_layers, threshold_table
 
 
 class TokenScore(NamedTuple):
@@ -26,7 +25,7 @@ class AfterPrompt:
     """A policy under which teacher forcing computes what decoding from `prompt` does.
 
     Left to itself, it would let each token of the prompt decide. In decoding, the prefix runs
-    every layer, and the rest of the prompt follows one decision.
+    every layer that is not removed, and the rest of the prompt follows one decision.
     """
 
     prompt: Prompt
@@ -39,12 +38,8 @@ class AfterPrompt:
         table = threshold_table(self.policy, passes - self.prompt.length + 1, layers)
         table[: len(self.skipped)] = np.where(self.skipped, SKIP, RUN)
         prefix = np.full((len(self.prompt.prefix), layers), RUN)
+        prefix[:, list(removed_layers(self.policy))] = SKIP
         return np.concatenate([prefix, table[:1].repeat(len(self.prompt.rest), 0), table[1:]])
-
-
-def deciding(model: LanguageModel) -> tuple[Engine, Policy]:
-    """The engine and policy whose predictions count as the model's."""
-    return model._deciding
 
 
 def token_scores(

@@ -1,14 +1,14 @@
 """The `logprobs` of a completion, with which evaluation harnesses score a text."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TypedDict
 
 from skipnet.lm.decoding.prompts import Prompt
 from skipnet.lm.decoding.results import Generation
 from skipnet.lm.language_model import LanguageModel
-from skipnet.lm.runs.scoring import AfterPrompt, TokenScore, deciding, token_scores
-from skipnet.transformer.loading.tokenizer import Tokenizer
+from skipnet.lm.runs.scoring import AfterPrompt, TokenScore, token_scores
+from skipnet.transformer.loading.tokenizer import Detokenizer, Tokenizer
 
 
 class Logprobs(TypedDict):
@@ -28,7 +28,7 @@ def logprobs_of(
     With `echo` each token decides for itself which layers it skips, as in `perplexity`. In
     decoding a prompt's last token decides for all, which would let a token see its future.
     """
-    engine, policy = deciding(model)
+    engine, policy = model.engine, model.policy
     tokens = [*prompt.prefix, *prompt.rest, *(generation.token_ids if generation else [])]
     if generation and not echo:
         policy = AfterPrompt(prompt, generation.skipped, policy)
@@ -58,13 +58,6 @@ def logprobs_of(
 
 def _pieces(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     """The text that each token adds. A character that spans tokens belongs to the last of them."""
-    pieces: list[str] = []
-
-    def counted() -> Iterator[int]:
-        for token in tokens:
-            pieces.append("")
-            yield token
-
-    for piece in tokenizer.decode_stream(counted()):
-        pieces[-1] += piece
-    return pieces
+    detokenizer = Detokenizer(tokenizer)
+    *pieces, last = map(detokenizer.push, tokens)
+    return [*pieces, last + detokenizer.rest()]

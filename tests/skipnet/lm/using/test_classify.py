@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from runkit.errors import UserError
-from skipnet.lm.api import Learned, classify_file
+from skipnet.lm.api import FixedLayers, Learned, classify_file
 from skipnet.lm.commands import classify, generate
 from skipnet.lm.commands.model_flags import ModelFlags
 from skipnet.lm.decoding.prompts import Prompt
@@ -44,8 +44,9 @@ def test_labels_that_start_alike_get_the_probabilities_that_transformers_gives(t
     assert answer.text == STARS.words[np.argmax(expected)]
 
 
-def test_teacher_forcing_after_a_prompt_skips_as_decoding_does(controlled):
-    model, prompt = controlled.using(Learned()), Prompt((5, 6, 7), (90, 14, 200, 31, 8))
+@pytest.mark.parametrize("policy", [Learned(), FixedLayers((1, 3))])
+def test_teacher_forcing_after_a_prompt_skips_as_decoding_does(controlled, policy):
+    model, prompt = controlled.using(policy), Prompt((5, 6, 7), (90, 14, 200, 31, 8))
     written = model.generate(prompt, max_new_tokens=7, ignore_end=True)
     assert 0 < written.skip_ratio < 4 / 6
     after = AfterPrompt(prompt, written.skipped[:1], model.policy)

@@ -96,6 +96,13 @@ def test_completions_of_several_prompts_whole_and_streamed(tiny, client):
     assert last.usage == whole.usage
 
 
+def test_a_stop_string_ends_the_text(tiny, client):
+    text = tiny.generate("ab", raw=True, max_new_tokens=6).text
+    stop = next(character for character in text[1:] if character not in (text[0], "\ufffd"))
+    [choice] = client.completions.create(model="", prompt="ab", stop=stop).choices
+    assert (choice.text, choice.finish_reason) == (text.partition(stop)[0], "stop")
+
+
 def test_logprobs_are_those_of_transformers(tiny, tiny_folder, client):
     tokens = tiny.tokenizer.encode("Où est")
     asked = {"model": "tiny", "prompt": [tokens], "max_tokens": 2, "logprobs": 1}
