@@ -65,7 +65,7 @@ def test_32_clients_each_get_the_text_that_they_would_get_alone(tiny, client):
         return {"temperature": 0.8, "seed": index} if index % 4 == 0 else {}
 
     def ask(index):
-        asked = {"messages": [{"role": "user", "content": f"n{index}"}], **settings(index)}
+        asked = {"messages": [{"role": "user", "content": f"no. {index:02}"}], **settings(index)}
         asked |= {"model": "tiny", "max_tokens": 3 + index % 3, "stream": index % 2 == 1}
         together.wait()
         response = client.chat.completions.create(**asked)
@@ -76,7 +76,9 @@ def test_32_clients_each_get_the_text_that_they_would_get_alone(tiny, client):
     together = threading.Barrier(32)
     with ThreadPoolExecutor(32) as pool:
         texts = list(pool.map(ask, range(32)))
-    alone = [tiny.generate(f"n{i}", max_new_tokens=3 + i % 3, **settings(i)) for i in range(32)]
+    alone = [
+        tiny.generate(f"no. {i:02}", max_new_tokens=3 + i % 3, **settings(i)) for i in range(32)
+    ]
     assert texts == [generation.text for generation in alone]
     assert len(set(texts)) > 8
 
