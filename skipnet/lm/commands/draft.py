@@ -33,11 +33,15 @@ class Flags(Options):
 
 def main(flags: Flags) -> "DraftRunResult":
     from skipnet.lm.drafts.stored import train_draft_head
+    from skipnet.lm.tasks.prompt_files import read_prompts
     from skipnet.lm.tasks.reading import read_examples
     from skipnet.lm.tasks.task import task_named
 
-    examples = read_examples(task_named(str(flags.task)), local_path(flags.data), "train")
-    prompts = [example.text.strip() for example in examples]
+    if flags.task:
+        examples = read_examples(task_named(flags.task), local_path(flags.data), "train")
+        prompts = [e.text.strip() if isinstance(e.text, str) else e.text for e in examples]
+    else:
+        prompts = [text for _, text in read_prompts(local_path(flags.data))]
     return train_draft_head(flags.model, prompts, flags.out, flags.settings, raw=flags.raw)
 
 

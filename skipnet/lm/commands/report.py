@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from runkit.cli.command import Options, Result
+from runkit.cli.command import Options
+
+if TYPE_CHECKING:
+    from skipnet.lm.report.results import Report
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,14 +32,14 @@ class Flags(Options):
     """The page, by default RUN/report_TASK.html. Its figures go beside it as JSON."""
 
 
-def main(flags: Flags) -> Result:
+def main(flags: Flags) -> "Report":
     from skipnet.lm.report.page import write_report
     from skipnet.lm.runs.trained import TrainedRun
 
     run = TrainedRun.open(flags.run, flags.model)
     options = {name: getattr(flags, name) for name in ("batch_sizes", "examples", "voting", "out")}
-    return dict(write_report(run, flags.data, flags.task, **options))
+    return write_report(run, flags.data, flags.task, **options)
 
 
-def describe(result: Result) -> str:
+def describe(result: "Report") -> str:
     return f"wrote {result['page']}"

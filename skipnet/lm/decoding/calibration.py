@@ -23,7 +23,7 @@ def perplexity(engine: Engine, tokens: Sequence[int], context: int, policy: Poli
     total = 0.0
     for start in progress_bar(range(0, len(tokens) - 1, context), desc="perplexity"):
         window = tokens[start : start + context + 1]
-        for first, predicted in _predictions(engine, window[:-1], policy):
+        for first, predicted in predictions_of(engine, window[:-1], policy):
             targets = window[first + 1 : first + 1 + HEAD_TOKENS]
             total -= float(np.asarray(predicted)[range(len(targets)), targets].sum())
     return math.exp(total / (len(tokens) - 1))
@@ -54,7 +54,7 @@ def divergence_on_text(engine: Engine, tokens: Sequence[int]) -> Callable[[list[
     """How far dropping some layers moves the predictions from the whole model's."""
 
     def predictions(layers: Sequence[int]) -> Array:
-        parts = _predictions(engine, tokens, FixedLayers(tuple(layers)))
+        parts = predictions_of(engine, tokens, FixedLayers(tuple(layers)))
         return jnp.concatenate([part for _, part in parts])[: len(tokens)]
 
     whole = predictions(())
@@ -67,7 +67,7 @@ def divergence(first: Array, second: Array) -> Array:
     return (jnp.exp(first) * (first - second)).sum(-1)
 
 
-def _predictions(
+def predictions_of(
     engine: Engine, tokens: Sequence[int], policy: Policy
 ) -> Iterator[tuple[int, Float[Array, "tokens vocabulary"]]]:
     states = engine.teacher_forced(tokens, policy)

@@ -57,7 +57,7 @@ def measure(run: TrainedRun, eval_set: EvalSet, batch_sizes: Sequence[int]) -> R
 
     paired = {"its own masks, shuffled across inputs (batch 1)": _compared(own, shuffled)}
     learned = evaluations["learned 0.5", main_size]
-    for name in ("dense", "static", "static_pretrained"):
+    for name in ("dense", "pruned", "static", "static_pretrained"):
         if other := evaluations.get((name, main_size)):
             paired[f"{name} (batch {main_size})"] = _compared(learned, other)
     return {

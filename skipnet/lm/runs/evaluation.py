@@ -15,6 +15,7 @@ from runkit.storage.paths import local_path
 from skipnet.lm.decoding.prompts import Prompt
 from skipnet.lm.decoding.results import Answer, Generation, skip_ratio
 from skipnet.lm.language_model import LanguageModel
+from skipnet.lm.runs.labels import Classifier
 from skipnet.lm.runs.trained import TrainedRun
 from skipnet.lm.settings import DecodeSettings
 from skipnet.lm.tasks.metrics import Counts, counts_of, majority_score, scores_of
@@ -105,9 +106,8 @@ class EvalSet:
         return cls(task, prompts, references, max(1, min(room, 8 + 3 * longest // 2)), voting)
 
     def answer(self, model: LanguageModel, prompts: list[Prompt], size: int) -> Sequence[Answer]:
-        """Classifies where each label is one token, and otherwise generates."""
-        if self._is_one_token(model):
-            return model.classify(prompts, self.task.words, batch_size=size)
+        if self.task.words:
+            return Classifier(model, self.task)(prompts, size)
         return model.generate_many(
             prompts, max_new_tokens=self.max_new_tokens, batch_size=size, voting=self.voting
         )
@@ -120,13 +120,6 @@ class EvalSet:
         with Stopwatch() as watch:
             answers = self.answer(model, self.prompts, batch_size)
         return Evaluation(self.task, self.references, answers, watch.seconds)
-
-    def _is_one_token(self, model: LanguageModel) -> bool:
-        """Labels such as 1 and 10, which start alike, must be written out."""
-        try:
-            return bool(model.label_tokens(self.task.words))
-        except UserError:
-            return False
 
 
 def evaluate(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from skipnet.lm.decoding.calibration import _predictions
+from skipnet.lm.decoding.calibration import predictions_of
 from skipnet.lm.decoding.engine import Engine
 from skipnet.lm.decoding.prompts import Prompt
 from skipnet.transformer.policies import RUN, SKIP, Policy, removed_layers, threshold_table
@@ -47,7 +47,7 @@ def token_scores(
 ) -> list[TokenScore]:
     """For each token but the first, given those before it, with the `top` likeliest tokens."""
     scores = []
-    for first, predicted in _predictions(engine, tokens[:-1], policy):
+    for first, predicted in predictions_of(engine, tokens[:-1], policy):
         best = jax.device_get(jax.lax.top_k(predicted, max(top, 1)))
         rows = zip(tokens[first + 1 :], np.asarray(predicted), *best, strict=False)
         scores += [

@@ -48,8 +48,8 @@ class TrainSettings:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A Hugging Face name or a local folder."""
     task: Names = ()
-    """sst2, mrpc, rte, cola, qnli, multi30k, iwslt, a pair such as en-zh, instructions, or any
-    name with --template. Several are mixed into one model."""
+    """sst2, mrpc, rte, cola, qnli, multi30k, iwslt, a pair such as en-zh, instructions, chat, or
+    any name with --template. Several are mixed into one model."""
     template: str | None = None
     """Your own task's prompt, with {column} fields."""
     answer: str | None = None

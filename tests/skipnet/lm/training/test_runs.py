@@ -250,6 +250,7 @@ def test_the_report_has_every_baseline_and_keeps_names_as_text(toy_run, toy_data
     )
     assert [row["name"] for row in report["equal_speed"]] == [
         "dense",
+        "pruned",
         "static",
         "static_pretrained",
     ]
