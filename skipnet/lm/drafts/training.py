@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float, Int
 
 from runkit.distributed.devices import DATA_AXIS
 from runkit.errors import UserError
@@ -29,7 +29,7 @@ CHOICES = 4096
 """The head guesses among the commonest tokens, since a whole vocabulary would cost a fifth of a
 pass for each draft. It can only copy the others."""
 CHAINS_PER_STEP = 256
-VALIDATION_CHAINS = 2048
+VALIDATION_TOKENS = 6144
 MOST_HELD_OUT = 64
 TEACHER_TEMPERATURE = 0.5
 """Sharpens the targets, since only the likeliest token is accepted."""
@@ -42,7 +42,7 @@ class DraftResult(TypedDict):
     """That the model wrote for the head to learn from."""
     steps: int
     tokens_per_pass: float
-    """One more than the drafts accepted in a row, from each token of the held-out texts."""
+    """On held-out prompts."""
     lookup_tokens_per_pass: float
     """The same with no head."""
 
@@ -73,25 +73,26 @@ def train_head(
 def fit_head(
     engine: Engine, traces: Traces, held_out: Traces, settings: DraftSettings, run: RunDirectory
 ) -> DraftResult:
-    starts, checked = (np.flatnonzero(each.following) for each in (traces, held_out))
-    if not (starts.size and checked.size):
-        raise UserError(
-            "the model answers these prompts in one token, so there is nothing to draft"
-        )
-    frozen, rng = _frozen(engine, traces), np.random.default_rng(settings.seed)
-    validation = _chains(held_out, rng.choice(checked, VALIDATION_CHAINS))
+    if not (starts := np.flatnonzero(traces.following)).size:
+        raise UserError("the model answers these prompts in one token; there is nothing to draft")
+    frozen = _frozen(engine, traces)
+    validation = _chains(held_out, np.arange(min(VALIDATION_TOKENS, len(held_out.tokens))))
     chains = CHAINS_PER_STEP * engine.mesh.shape[DATA_AXIS]
 
     def batch(step: int) -> Traces:
         chosen = np.random.default_rng([settings.seed, step]).choice(starts, (1, chains))
         return _chains(traces, chosen)
 
+    def validate(weights: Tuned) -> dict[str, float]:
+        drafts = _drafts(weights, frozen, validation)
+        return {"tokens_per_pass": _tokens_per_pass(drafts, validation)}
+
     task = Task(
         title="draft head",
         params=untrained_weights(traces.features.shape[1], settings.seed),
         loss=_loss,
         batch=batch,
-        validate=lambda weights: {"tokens_per_pass": float(_yield(weights, frozen, validation))},
+        validate=validate,
         merit=lambda metrics: metrics["tokens_per_pass"],
         frozen=frozen,
     )
@@ -101,17 +102,16 @@ def fit_head(
         max_minutes=settings.max_minutes and settings.max_minutes * (1 - WRITING_SHARE_OF_BUDGET),
         learning_rate=settings.learning_rate,
         weight_decay=0.3,
-        validations=5,
+        validations=3,
     )
     outcome = fit(task, loop, run, engine.mesh)
     record = run.best_record() or {}
     run.save_best(run.best_arrays() | frozen.constants, record)
-    copied = validation.offered[:, :-1] == validation.tokens[:, 1:]
     return {
         "tokens": len(traces.tokens),
         "steps": outcome["steps"],
         "tokens_per_pass": record["validation"]["tokens_per_pass"],
-        "lookup_tokens_per_pass": float(_tokens_per_pass(copied, validation)),
+        "lookup_tokens_per_pass": _tokens_per_pass(validation.offered[:, :-1], validation),
     }
 
 
@@ -172,12 +172,17 @@ def _loss(weights: Tuned, frozen: _Frozen, chains: Traces, _: Array) -> Array:
 
 
 @jax.jit
-def _yield(weights: Tuned, frozen: _Frozen, chains: Traces) -> Array:
+def _drafts(weights: Tuned, frozen: _Frozen, chains: Traces) -> Int[Array, "chains drafts"]:
     head = frozen.head(weights)
-    guessed = [head.likeliest(*pair) for pair in _guesses(head, frozen, chains)]
-    return _tokens_per_pass(jnp.stack(guessed, axis=1) == chains.tokens[:, 1:], chains)
+    return jnp.stack([head.likeliest(*pair) for pair in _guesses(head, frozen, chains)], axis=1)
 
 
-def _tokens_per_pass(right: Bool[Array, "chains drafts"], chains: Traces) -> Array:
-    within_text = np.arange(DRAFT_TOKENS) < chains.following[:, :1]
-    return 1 + jnp.cumprod(right & within_text, axis=1).sum(1).mean()
+def _tokens_per_pass(drafts: Int[Array, "chains drafts"], chains: Traces) -> float:
+    """Replays decoding, where `chains` start at every token of some texts in turn."""
+    following = chains.following[:, 0]
+    accepted = np.cumprod(np.asarray(drafts) == chains.tokens[:, 1:], axis=1).sum(1)
+    gains, place = [], 0
+    while place < len(following):
+        gains.append(gain := min(1 + accepted[place], following[place]))
+        place += max(1, gain)
+    return float(np.mean([gain for gain in gains if gain] or [1]))

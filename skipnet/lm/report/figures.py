@@ -12,6 +12,7 @@ _STYLES = {
     "learned": "o-",
     "dense": "k*",
     "skipdecode": "s--",
+    "pruned": "P",
     "static": "^",
     "static_pretrained": "v",
 }
