@@ -42,7 +42,7 @@ def mapped[T](sources: Sequence[Path], shapes: T, convert: Callable[[], T], on: 
             for blank, start, size in zip(blanks, starts, sizes, strict=False)
         ]
         os.utime(path)
-        return structure.unflatten(jax.device_put(arrays, on, may_alias=True))
+        return jax.tree.unflatten(structure, jax.device_put(arrays, on, may_alias=True))
     converted = convert()
     with contextlib.suppress(OSError, UserError):  # A full disk only makes the next start slower.
         _store(path, jax.tree.leaves(converted), starts[-1])

@@ -30,7 +30,7 @@ WINDOW = 48
 stop strings are noticed."""
 RESERVED_TOKENS = 256
 """Attention reads every slot, so the cache holds room for at most this many tokens to come."""
-SLOT_STEP = 32
+SLOT_STEP = 64
 
 
 class Drafting(NamedTuple):

@@ -51,7 +51,7 @@ def train_draft_head(
         "prompts": _digest(encoded),
         "settings": as_plain(settings),
     }
-    path = out or drafts_folder(checked_folder(model)) / _digest(description)
+    path = Path(out or drafts_folder(checked_folder(model)) / _digest(description))
     with RunDirectory.claim(path, DRAFT_SYSTEM, description) as run:
         result = run.once(lambda: train_head(writer, encoded, settings, run))
         run.drop_training_state(keep_best=True)

@@ -72,8 +72,8 @@ def generate_traces(
 def _trace(request: Request, features: np.ndarray) -> Traces:
     count, text = len(request.tokens), np.zeros(bucket(request.length, 256), np.int32)
     text[: request.length] = [*request.prompt.prefix, *request.prompt.rest, *request.tokens]
-    lookups = (np.asarray(x)[request.prompt.length : request.length] for x in _look_ups(text))
-    return Traces(features, np.array(request.tokens, np.int32), *lookups, np.arange(count)[::-1])
+    offered, matched = np.array(_look_ups(text))[:, request.prompt.length : request.length]
+    return Traces(features, np.int32(request.tokens), offered, matched, np.arange(count)[::-1])
 
 
 @jax.jit

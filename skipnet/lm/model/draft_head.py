@@ -68,7 +68,8 @@ class DraftHead(NamedTuple):
         vectors = {name: jnp.asarray(x) for name, x in arrays.items() if name not in cls._fields}
         centred = rows - rows.mean(0)
         head = make_linear(centred * vectors["spread"], (centred * vectors["mean"]).sum(-1))
-        return cls(vectors, *(make_linear(arrays[name], None) for name in cls._fields[1:-1]), head)
+        fuse, up, down = (make_linear(arrays[name], None) for name in ("fuse", "up", "down"))
+        return cls(vectors, fuse, up, down, head)
 
     def standardised(self, features: Float[Array, "... width"]) -> Float[Array, "... width"]:
         return (features - self.vectors["mean"]) / self.vectors["spread"]

@@ -69,16 +69,22 @@ def test_requests_come_and_go_and_each_gets_its_own_text(tiny, monkeypatch):
     assert (len(dropped.tokens), dropped.result, max(occupied)) == (3, None, 2)
 
 
-def test_a_trained_head_is_found_and_beats_the_look_up(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("RUNKIT_CACHE", str(tmp_path))
-    name, prompts = str(tiny_folder), random_prompts([8] * 160)
+def test_a_trained_head_is_found_and_beats_the_look_up(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNKIT_CACHE", str(tmp_path / "cache"))
+    # With weak blocks, the next token follows from the last, which a head can learn in seconds.
+    model = save_tiny("llama", folder := tmp_path / "model")
+    for layer in model.model.layers:
+        for parameter in (*layer.self_attn.o_proj.parameters(), *layer.mlp.down_proj.parameters()):
+            parameter.data *= 0.01
+    model.save_pretrained(folder)
+    name, prompts = str(folder), random_prompts([8] * 160)
     [unseen], settings = random_prompts([8], seed=1), {"max_new_tokens": 24, "ignore_end": True}
     before = LanguageModel.load(name, "int8")
     training = DraftSettings(
-        tokens=6000, max_new_tokens=24, batch_size=16, epochs=10, learning_rate=0.01
+        tokens=3000, max_new_tokens=24, batch_size=16, epochs=10, learning_rate=0.01
     )
     result = train_draft_head(name, prompts, settings=training)
-    assert result["tokens_per_pass"] > result["lookup_tokens_per_pass"] + 0.05
+    assert result["tokens_per_pass"] > result["lookup_tokens_per_pass"] + 0.3
     assert train_draft_head(name, prompts, settings=training) == result
 
     after = LanguageModel.load(name, "int8")
