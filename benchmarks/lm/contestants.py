@@ -113,13 +113,11 @@ def llama_cpp(name, attention):
 def race(entries, prompts, rows, *request, rounds=2, pieces=4):
     """Each entry's seconds and tokens. An entry is a contestant and its `drafts`.
 
-    They take turns on pieces of the prompts, and each piece counts with its best round.
+    They take turns on pieces of the prompts, and each piece counts with its best round. The first
+    round compiles.
     """
     size = -(-len(prompts) // pieces)
     results = {name: [0, []] for name in entries}
-    for name, (contestant, drafts) in entries.items():
-        # Only we compile, for each length of prompt.
-        contestant(prompts if "skipnet" in name else prompts[:1], rows, *request, drafts)
     for piece in itertools.batched(prompts, size, strict=False):
         timed = [
             {name: c(piece, rows, *request, drafts) for name, (c, drafts) in entries.items()}

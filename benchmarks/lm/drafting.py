@@ -31,9 +31,7 @@ def main():
     entries["skipnet, draft head"] = ours, None
     entries |= {f"llama.cpp, look-up of {count}": (peer, count) for count in (0, 1, 3)}
     prompts = [prompt.rest for prompt in encoded]
-    results = race(
-        entries, prompts, 1, NEW_TOKENS, prefix, model.end_tokens[0], rounds=1, pieces=12
-    )
+    results = race(entries, prompts, 1, NEW_TOKENS, prefix, model.end_tokens[0], pieces=12)
     for name, (seconds, written) in results.items():
         undrafted = results["skipnet, no drafts"][1]
         show(

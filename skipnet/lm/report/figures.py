@@ -29,8 +29,11 @@ def draw_figures(report: Report) -> Figure:
     rates = report["skip_rate_by_layer"]
     by_layer.bar(range(len(rates)), rates)
     by_layer.set(xlabel="layer", ylabel="share of passes that skip it", ylim=(0, 1))
-    by_layer.set_title("The controllers at threshold 0.5", loc="left")
+    by_layer.set_title(report["subject"].capitalize(), loc="left")
 
+    if not any(report["reinforce"].values()):
+        curve.remove()
+        return figure
     for name, points in report["reinforce"].items():
         if points:
             curve.plot(*np.transpose(points), ".-", label=_CURVES[name])

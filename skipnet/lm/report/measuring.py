@@ -27,6 +27,7 @@ def measure(run: TrainedRun, eval_set: EvalSet, batch_sizes: Sequence[int]) -> R
     main_size = choice.batch_size if choice.batch_size in batch_sizes else batch_sizes[0]
     rows: list[Row] = []
     evaluations: dict[tuple[str, int], Evaluation] = {}
+    paired: dict[str, Comparison] = {}
 
     def take(name: str, model: LanguageModel, size: int, threshold: float | None = None) -> None:
         found = evaluations[name, size] = eval_set.evaluate(model, size)
@@ -55,26 +56,31 @@ def measure(run: TrainedRun, eval_set: EvalSet, batch_sizes: Sequence[int]) -> R
             shuffled = shuffled_answers(eval_set, model, own)
             losses = shuffled_losses(run, eval_set, model)
 
-    paired = {"its own masks, shuffled across inputs (batch 1)": _compared(own, shuffled)}
-    learned = evaluations["learned 0.5", main_size]
+    learned = run.finished("joint") is not None
+    subject = "learned 0.5" if learned else "pruned"
+    main = evaluations[subject, main_size]
+    if learned:
+        paired["its own masks, shuffled across inputs (batch 1)"] = _compared(own, shuffled)
     for name in ("dense", "pruned", "static", "static_pretrained"):
-        if other := evaluations.get((name, main_size)):
-            paired[f"{name} (batch {main_size})"] = _compared(learned, other)
+        if name != subject and (other := evaluations.get((name, main_size))):
+            paired[f"{name} (batch {main_size})"] = _compared(main, other)
+    of_main_size = [row for row in rows if row["batch_size"] == main_size]
     return {
         "task": eval_set.task.name,
         "metric": eval_set.task.metric,
         "examples": len(eval_set.prompts),
-        "majority_score": own.summary().get("majority_score"),
+        "majority_score": main.summary().get("majority_score"),
         "precision": choice.precision,
         "batch_size": main_size,
         "voting": eval_set.voting,
         "chosen": chosen,
+        "subject": subject,
         "rows": rows,
-        "over_thresholds": [_over_thresholds(rows, size) for size in batch_sizes],
-        "equal_speed": _at_equal_speed([row for row in rows if row["batch_size"] == main_size]),
+        "over_thresholds": [_over_thresholds(rows, size) for size in batch_sizes if learned],
+        "equal_speed": _at_equal_speed(of_main_size) if learned else [],
         "paired": paired,
-        "shuffled_losses": losses,
-        "skip_rate_by_layer": np.concatenate([a.skipped for a in own.answers]).mean(0).tolist(),
+        "shuffled_losses": losses if learned else None,
+        "skip_rate_by_layer": np.concatenate([a.skipped for a in main.answers]).mean(0).tolist(),
         "reinforce": {
             name: [[record["step"], record["loss"]] for record in run.stage(name).read_log()]
             for name in ("reinforce", "reinforce_plain")

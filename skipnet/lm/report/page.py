@@ -26,7 +26,7 @@ def write_report(
     """Measure a run beside its baselines, and write an HTML page with a JSON file beside it.
 
     Args:
-        run: Its `joint` stage must have finished.
+        run: Its `pruned` or `joint` stage must have finished.
         data, task, examples, voting: As for `evaluate`.
         batch_sizes: At which to measure each setting.
         out: The page, by default RUN/report_TASK.html.
@@ -43,7 +43,7 @@ def write_report(
     )
     if not batch_sizes:
         raise UserError("give at least one batch size")
-    run.tuned("joint")  # Fails before anything is measured.
+    run.tuned("joint" if run.finished("joint") else "pruned")  # Fails before anything is measured.
     eval_set = read_eval_set(run.model("dense"), data, task, run, examples, voting)
     report = measure(run, eval_set, batch_sizes)
     return cast(Report, write_page(page, "lm/report/page.html", dict(report), draw_figures(report)))

@@ -39,11 +39,13 @@ class Report(TypedDict):
     batch_size: int
     voting: bool
     chosen: str
+    subject: str
+    """What `paired` calls learned: the controllers, or in a run with none, the pruned model."""
     rows: list[Row]
     over_thresholds: list[dict[str, float]]
     equal_speed: list[Row]
     paired: dict[str, Comparison]
-    shuffled_losses: ShuffledLosses
+    shuffled_losses: ShuffledLosses | None
     skip_rate_by_layer: list[float]
     reinforce: dict[str, list[list[float]]]
     page: NotRequired[str]

@@ -1,6 +1,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import jax.numpy as jnp
@@ -262,3 +263,12 @@ def test_the_report_has_every_baseline_and_keeps_names_as_text(toy_run, toy_data
     assert json.loads((tmp_path / "r.json").read_text())["rows"] == report["rows"]
     write_page(tmp_path / "r.html", "lm/report/page.html", report | {"task": "<script>"}, Figure())
     assert "&lt;script&gt;" in (tmp_path / "r.html").read_text()
+
+
+def test_a_run_with_no_controllers_reports_on_its_pruned_model(copied, toy_data):
+    for stage in ("joint", "reinforce", "reinforce_plain", "static", "static_pretrained"):
+        shutil.rmtree(copied / "stages" / stage)
+    report = write_report(TrainedRun.open(copied), toy_data, batch_sizes=[8], examples=24)
+    assert [row["name"] for row in report["rows"]] == ["dense", "pruned"]
+    assert report["paired"]["dense (batch 8)"]["learned"]["skip_ratio"] == pytest.approx(1 / 3)
+    assert "The pruned model" in Path(report["page"]).read_text()
