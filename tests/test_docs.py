@@ -22,7 +22,7 @@ FOLDERS = {
     "vision": ["vision"],
     "essays": ["essays"],
 }
-ORDER = ["tutorial", "training", "using", "reference", "export", "research"]
+ORDER = ["tutorial", "training", "using", "drafting", "reference", "export", "research"]
 """A page's examples may use the runs of those before it, and of the README."""
 SHORTER = {
     "tpu_perf.collect": "--programs tiles --configs 3 --rounds 2 --only "
@@ -30,6 +30,7 @@ SHORTER = {
     "tpu_perf.train": "--context-rounds 0 --configs-per-graph 32",
     "--folds": "--folds 2",
     "lm report": "--batch-sizes 16 --examples 8",
+    "lm draft": "--tokens 200 --max-new-tokens 8",
     "reviews.csv": "--stages finetune",
 }
 MIRROR = "file:///no-mirror"
@@ -67,6 +68,7 @@ def lm(here, fixture):
     shutil.copytree(fixture("tiny_folder"), here / "HuggingFaceTB/SmolLM2-135M-Instruct")
     shutil.copytree(fixture("short_sst2"), here / "glue")
     shutil.copy(fixture("toy_data"), here / "reviews.csv")
+    (here / "prompts.txt").write_text("Name a river.\nName a metal.\n")
 
 
 def vision(here, fixture):

@@ -64,10 +64,10 @@ def next_tokens(
         penalised = jnp.where(decoder.of_choices(seen), lowered, logits)
         keys = jax.vmap(_key)(each.seed, ends - each.prompt_length, each.stream)
         drawn = sample(keys, penalised, each.temperature, each.top_p, each.top_k)
-        return jnp.where(each.temperature > 0, drawn, _argmax(penalised))
+        return jnp.where(each.temperature > 0, drawn, penalised.argmax(1))
 
     plain = ((params.temperature == 0) & (params.repetition_penalty == 1)).all()
-    choices = jax.lax.cond(plain, lambda: _argmax(logits), adjusted)
+    choices = jax.lax.cond(plain, lambda: logits.argmax(1), adjusted)
     return decoder.token_of(choices).reshape(lengths.shape)
 
 
@@ -107,7 +107,3 @@ def _likeliest(probabilities: Array, weights: Array, wanted: Array, applies: Arr
 
 def _key(seed: Array, index: Array, stream: Array) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), index), stream)
-
-
-def _argmax(logits: Float[Array, "rows choices"]) -> Int[Array, " rows"]:
-    return logits.argmax(1)

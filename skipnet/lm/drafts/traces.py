@@ -45,25 +45,32 @@ def generate_traces(
 ) -> Traces:
     """Continue the prompts until `settings.tokens` are written or the time is up."""
     features: dict[Request, list[np.ndarray]] = defaultdict(list)
-    rows = min(settings.batch_size, bucket(len(prompts), 1))
-    scheduler = model.drafting(0).scheduler(rows, lambda r, new: features[r].append(new))
+    rows, written = min(settings.batch_size, bucket(len(prompts), 1)), 0
+
+    def keep(request: Request, new: np.ndarray) -> None:
+        nonlocal written
+        features[request].append(new)
+        written += len(new)
+
+    def enough() -> bool:
+        return written >= settings.tokens or (written > 0 and watch.read() > seconds)
+
+    scheduler = model.drafting(0).scheduler(rows, keep)
     # Prompts of one length are read together, but a budget must not favour the long or the short.
     chunks = [prompts[start : start + 8 * rows] for start in range(0, len(prompts), 8 * rows)]
-    for round_, chunk in itertools.product(range(rounds), chunks):
-        for index in reversed(by_length(chunk)):
+    with Stopwatch() as watch, progress_bar(desc="writing", total=settings.tokens) as bar:
+        for round_, chunk in itertools.product(range(rounds), chunks):
             decoding = DecodeSettings(
                 max_new_tokens=settings.max_new_tokens,
                 temperature=TEMPERATURE * bool(round_),
                 seed=settings.seed + round_,
             )
-            scheduler.submit(chunk[index], decoding)
-    written = 0
-    with Stopwatch() as watch, progress_bar(desc="writing", total=settings.tokens) as bar:
-        while not scheduler.idle and written < settings.tokens:
-            scheduler.step(WINDOW)
-            written = sum(len(request.tokens) for request in features)
-            bar.update(min(written, settings.tokens) - bar.n)
-            if watch.read() > seconds and written > len(features):
+            for index in reversed(by_length(chunk)):
+                scheduler.submit(chunk[index], decoding)
+            while not (scheduler.idle or enough()):
+                scheduler.step(WINDOW)
+                bar.update(min(written, settings.tokens) - bar.n)
+            if enough():
                 break
     texts = [_trace(request, np.concatenate(parts)) for request, parts in features.items()]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *texts)

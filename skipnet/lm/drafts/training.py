@@ -73,8 +73,8 @@ def train_head(
 def fit_head(
     engine: Engine, traces: Traces, held_out: Traces, settings: DraftSettings, run: RunDirectory
 ) -> DraftResult:
-    if not (starts := np.flatnonzero(traces.following)).size:
-        raise UserError("the model answers these prompts in one token; there is nothing to draft")
+    # A text's last token has nothing after it to guess, so its loss is 0.
+    starts = np.flatnonzero(traces.following) if traces.following.any() else np.zeros(1, int)
     frozen = _frozen(engine, traces)
     validation = _chains(held_out, np.arange(min(VALIDATION_TOKENS, len(held_out.tokens))))
     chains = CHAINS_PER_STEP * engine.mesh.shape[DATA_AXIS]

@@ -35,7 +35,7 @@ def test_json_streamed_text_and_picture(tiny, tiny_folder, tmp_path):
 
 @pytest.mark.parametrize("suffix", [".png", ".svg", ".pdf"])
 def test_a_picture_replaces_only_an_earlier_one(tiny, tmp_path, suffix):
-    written = Generation("a", np.zeros((1, 2), bool), 1, [97], True, False, 1)
+    written = Generation("a", np.zeros((1, 2), bool), 1, [97], True, False, 1, 1)
     for _ in range(2):
         draw_layers(written, tiny.tokenizer, tmp_path / f"layers{suffix}")
     Figure().savefig(other := tmp_path / f"chart{suffix}")

@@ -135,7 +135,7 @@ def test_a_row_gets_the_text_that_it_gets_alone(controlled, settings):
 
 def test_int8_gives_a_row_its_own_text_whatever_the_padding_and_the_drafts(tmp_path, monkeypatch):
     # As wide as the smallest real models, since XLA picks its kernels by size.
-    wide = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+    wide = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
     monkeypatch.setitem(SETTINGS, "llama", SETTINGS["llama"] | wide)
     save_tiny("llama", tmp_path)
     model = with_random_controllers(LanguageModel.load(tmp_path, "int8"))
