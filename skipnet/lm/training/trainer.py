@@ -129,14 +129,16 @@ class Trainer:
         stages, budget = stages_of(self.settings), self.settings.max_minutes
         work = {n: stages[n].length * stages[n].cost for n in self.stages}
         share = work[name] / sum(work.values())
+        minutes = budget and budget * TRAINING_SHARE_OF_BUDGET * share
         return LoopSettings(
             seed=self.settings.seed,
             steps=steps or self._steps(name),
-            max_minutes=budget and budget * TRAINING_SHARE_OF_BUDGET * share,
+            max_minutes=minutes,
             learning_rate=stages[name].learning_rate,
             weight_decay=0,
             average_decay=0,
-            validations=VALIDATIONS,
+            # On a slow CPU, validating would use up much of a short budget.
+            validations=int(np.clip((minutes or math.inf) / 3, 1, VALIDATIONS)),
         )
 
     def _validate(self, model: Tunable, policy: Policy) -> dict[str, float]:
