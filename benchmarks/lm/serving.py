@@ -20,7 +20,7 @@ from benchmarks.common import show, start
 from benchmarks.lm.inputs import SMALL, TEXTS
 
 CLIENTS = 32
-WAVES = 4
+WAVES = 2
 NEW_TOKENS = 64
 LONGEST_PROMPT = 160
 """In characters, which leaves out the records that quote a long passage."""
