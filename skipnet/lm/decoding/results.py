@@ -31,7 +31,7 @@ class Generation(Answer):
     outvoted: bool
     """Whether `voting` ever overruled this row. If not, the text is the one that it gets alone."""
     tokens_per_second: float
-    """Of its whole batch, from the second token on, which leaves out the prompt and compiling."""
+    """Of its whole batch, leaving out the prompt, compiling and the first pass after it."""
     passes: int
     """Through the model. Each accepted draft saves one."""
 

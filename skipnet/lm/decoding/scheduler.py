@@ -73,6 +73,7 @@ class Scheduler:
         self._rows: list[_Admitted | None] = []
         self._cache: KVCache = []
         self._tokens, self._seconds = 0, 0.0
+        self._shape: tuple[int, ...] = ()
 
     @property
     def running(self) -> int:
@@ -147,15 +148,20 @@ class Scheduler:
             drafts = 0  # Drafts would take part in the vote.
         drafts = draft_tokens_for(len(self._rows)) if drafts is None else drafts
         fewest_live = len(active) if self._waiting or self._ready else 1
+        # A program's first run is slow even once it is compiled, so it is short and not timed.
+        warm, self._shape = self._shape == (shape := (*batch.text.shape, drafts)), shape
+        passes = passes if warm else 1
         with Stopwatch() as watch:
             self._cache, generated = decode(
                 self._engine.whole, self._head, self._cache, batch, passes, fewest_live, drafts
             )
             generated = jax.device_get(generated)
-        self._tokens += int(generated.counts.sum())
-        self._seconds += watch.seconds
+        tokens = int(generated.counts.sum())
+        self._tokens += tokens * warm
+        self._seconds += watch.seconds * warm
         for row, own in active:
-            rate = (self._tokens - own.began[0]) / (self._seconds - own.began[1])
+            timed = self._tokens - own.began[0], self._seconds - own.began[1]
+            rate = timed[0] / timed[1] if timed[0] else tokens / watch.seconds
             if not self._deliver(own, generated, row, rate):
                 self._rows[row] = None
         return [own.request for _, own in active]
