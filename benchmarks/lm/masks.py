@@ -3,6 +3,7 @@
 python -m benchmarks.lm.masks RUN DATA STEPS [METHOD ...]
 
 Every method starts from the run's `finetune` and `calibrate` stages, and sees the same batches.
+Give `train` the flag `--stages calibrate` to make them.
 """
 
 import sys
