@@ -40,7 +40,7 @@ def static_mask_loss(
 def least_useful(model: Tunable, rows: list[Packed], count: int, classifying: bool) -> list[int]:
     """The `count` layers without which the answers in `rows` change least, least useful first."""
     if classifying:
-        # Losing the top layers upsets a classifier most at first, yet heals almost wholly.
+        # Losing the top layers upsets a classifier most at first, yet it heals no worse.
         return list(range(model.depth - 2, 0, -1))[:count]
     whole = [predict_without(model, row, mask_of((), model)) for row in rows]
 
