@@ -25,7 +25,7 @@ from skipnet.lm.language_model import end_tokens_of
 from skipnet.lm.model.decoder import zero_keys_values
 from skipnet.lm.training.corpus import Corpus, Encoder
 from skipnet.lm.training.objectives import FINAL_SHARPNESS, Objectives
-from skipnet.lm.training.static_mask import static_mask_loss
+from skipnet.lm.training.pruning.static_mask import static_mask_loss
 from skipnet.lm.training.tunable import load_tunable, training_mesh
 from skipnet.transformer.layers.attention import SHARED, Placement
 from skipnet.transformer.loading.checkpoint import family_of

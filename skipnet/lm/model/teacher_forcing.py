@@ -46,7 +46,7 @@ class Trace(NamedTuple):
     inputs: Float[Array, "layers rows tokens width"]
 
 
-def stacked(layers: Sequence[Layer]) -> Layer:
+def stacked[T](layers: Sequence[T]) -> T:
     """One layer whose arrays have a leading axis of layers."""
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
 

@@ -93,11 +93,9 @@ def train(
         model = model.holding(run.tuned(stages_of(settings)[name].parent))
         if name != "pruned":
             return trainer.run(name, model, run.stage(name), run.policy(name))
-        mask, dense = trainer.least_useful_layers(model), run.finished("dense") or {}
         # A time limit may have cut the dense model short, and the two must train alike.
-        steps = None if settings.dense_length else dense["steps"]
-        result = trainer.run(name, model, run.stage(name), mask, run.tuned("dense"), steps)
-        return {**result, "skipped_layers": list(mask.skipped)}
+        steps = None if settings.dense_length else (run.finished("dense") or {})["steps"]
+        return trainer.prune(model, run.stage(name), run.tuned("dense"), steps)
 
     if set(stages) & set(CANDIDATE_STAGES):
         stages = [*stages, "dense"]

@@ -8,8 +8,8 @@ import numpy as np
 from skipnet.lm.model.controller import FRESH_LOGIT, unit_sized
 from skipnet.lm.training.objectives import predict
 from skipnet.lm.training.packing import Packer
+from skipnet.lm.training.pruning.mask_choice import least_useful, top_layers
 from skipnet.lm.training.settings import TrainSettings
-from skipnet.lm.training.static_mask import least_useful
 from skipnet.lm.training.tunable import Tunable
 from skipnet.transformer.policies import FixedLayers, layers_in, threshold_table
 from skipnet.transformer.tuning import Tuned
@@ -29,8 +29,11 @@ def calibrated_gates(
 
     biases, count = np.full(layers, FRESH_LOGIT, np.float32), layers_in(settings.skip, layers)
     considered = min(count + math.floor(-FRESH_LOGIT / LOGIT_PER_RANK), layers - 2)
-    order = least_useful(model, rows, considered, classifying) if settings.calibrate else []
+    order: list[int] = []
     if settings.calibrate:
+        order = (
+            top_layers(model, considered) if classifying else least_useful(model, rows, considered)
+        )
         ranked = LOGIT_PER_RANK * (count - 0.5 - np.arange(len(order)))
         biases -= 2 * LOGIT_PER_RANK
         biases[order] = np.minimum(ranked, -FRESH_LOGIT)

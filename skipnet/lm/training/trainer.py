@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,15 @@ from runkit.distributed.devices import DATA_AXIS
 from runkit.loop import Task, fit
 from runkit.settings import LoopSettings
 from runkit.storage.rundir import RunDirectory
-from skipnet.lm.training.gate_init import CALIBRATION_TOKENS, calibrated_gates
+from skipnet.lm.training.gate_init import calibrated_gates
 from skipnet.lm.training.objectives import Objectives, predict
 from skipnet.lm.training.packing import Packed, Packer
+from skipnet.lm.training.pruning.mask_choice import best_mask, top_layers
+from skipnet.lm.training.pruning.repair import repaired_weights
+from skipnet.lm.training.pruning.static_mask import mask_of, predict_without, static_mask_loss
 from skipnet.lm.training.settings import StageName, TrainSettings
 from skipnet.lm.training.stages import COMPARED_WITH, StageResult, lineage, stages_of
-from skipnet.lm.training.static_mask import least_useful, mask_of, predict_without, static_mask_loss
-from skipnet.lm.training.tunable import Tunable
+from skipnet.lm.training.tunable import Tunable, training_linear
 from skipnet.transformer.policies import (
     FixedLayers,
     Learned,
@@ -41,6 +43,16 @@ VALIDATIONS = 6
 FEWEST_STEPS, MOST_EPOCHS = 200, 5
 """By default a small dataset is repeated, up to this often, to give the first stage its steps."""
 TRAINING_SHARE_OF_BUDGET = 0.8
+REPAIR_TOKENS = 4096, 32_768
+REPAIR_SHARE = 0.25
+"""Of the tokens that the pruned model then trains on, within those limits."""
+
+
+class Frozen(NamedTuple):
+    """The two share most of their weights."""
+
+    model: Tunable
+    teacher: Tunable | None = None
 
 
 @dataclass(frozen=True)
@@ -60,12 +72,12 @@ class Trainer:
         model: Tunable,
         directory: RunDirectory,
         policy: Policy,
-        teacher: Tuned | None = None,
+        teacher: Tunable | None = None,
         steps: int | None = None,
     ) -> StageResult:
         """Train a stage, from a `model` that holds the results of its parents.
 
-        `teacher` holds the arrays of the model to distil. `steps` replaces the stage's own length.
+        `teacher` is the model to distil. `steps` replaces the stage's own length.
         """
         model = model.placed(self.mesh)
         if name == "calibrate":
@@ -93,16 +105,33 @@ class Trainer:
             validate=lambda tuned: self._validate(model.holding(tuned).placed(self.mesh), policy),
             # The masks change as a stage goes on, so its losses cannot rank its weights.
             merit=lambda _: None,
-            frozen=model.holding(teacher).placed(self.mesh) if teacher else model,
+            frozen=Frozen(model, teacher and teacher.placed(self.mesh)),
         )
         return cast(StageResult, fit(task, self._loop_settings(name, steps), directory, self.mesh))
 
-    def least_useful_layers(self, model: Tunable) -> FixedLayers:
-        """The share of them that the settings ask to skip."""
-        rows = self.training.first_rows(CALIBRATION_TOKENS)
-        count = layers_in(self.settings.skip, model.depth)
-        order = least_useful(model.placed(self.mesh), rows, count, self.classifying)
-        return FixedLayers(tuple(sorted(order)))
+    def prune(
+        self, model: Tunable, directory: RunDirectory, teacher: Tuned, steps: int | None
+    ) -> StageResult:
+        """Remove some layers, repair the others, and train them for `steps`.
+
+        `teacher` holds the dense model's arrays.
+        """
+        settings, model = self.settings, model.placed(self.mesh)
+        count = layers_in(settings.skip, model.depth)
+        if self.classifying or not count:
+            removed = top_layers(model, count)
+        else:
+            removed = best_mask(model, self.training, settings, count)
+        mask = FixedLayers(tuple(sorted(removed)))
+        tokens = REPAIR_SHARE * (steps or self._steps("pruned")) * settings.batch_tokens
+        sample = self.training.first_rows(np.clip(tokens, *REPAIR_TOKENS))
+        weights = repaired_weights(model, running_layers(mask, model.depth), sample)
+        student = model.with_weights(weights, training_linear(settings))
+        dense = model.holding(teacher) if settings.distillation else None
+        result = self.run("pruned", student, directory, mask, dense, steps)
+        if settings.tuning != "full":
+            directory.save_best(directory.best_arrays() | weights, directory.best_record() or {})
+        return {**result, "skipped_layers": list(mask.skipped)}
 
     @property
     def _data_shards(self) -> int:
@@ -163,15 +192,15 @@ def stage_loss(
         name, settings = "reinforce", replace(settings, similarity_boost=0)
     objectives = Objectives(settings)
 
-    def loss(tuned: Tuned, model: Tunable, batch: tuple[Packed, Array], progress: Array) -> Array:
-        rows, seeds = batch
+    def loss(tuned: Tuned, frozen: Frozen, batch: tuple[Packed, Array], progress: Array) -> Array:
+        (model, teacher), (rows, seeds) = frozen, batch
         if isinstance(policy, Learned):
             key = jax.random.key(seeds[0])
             return getattr(objectives, name)(model.holding(tuned), rows, key, progress)
         if isinstance(policy, StaticCut):
             thresholds = jnp.array(threshold_table(policy, 1, layers).T[..., None])
             return objectives.outcome(model.holding(tuned), rows, thresholds).loss
-        running, weight = running_layers(policy, layers), settings.distillation * (name == "pruned")
-        return static_mask_loss(tuned, model, rows, running, weight, settings.rematerialise)
+        running, again = running_layers(policy, layers), settings.rematerialise
+        return static_mask_loss(tuned, model, rows, running, again, teacher, settings.distillation)
 
     return loss

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from skipnet.lm.model.decoder import Decoder, Layer
@@ -50,6 +51,9 @@ class Tunable(NamedTuple):
     def depth(self) -> int:
         return self.embeddings.architecture.layers
 
+    def layer(self, index: ArrayLike) -> Layer:
+        return jax.tree.map(lambda stack: stack[index], self.layers)
+
     def predictions(self, states: States, batch: Packed) -> Float[Array, "rows answers vocabulary"]:
         """Log-probabilities, from those of the last layer's states that predict an answer."""
         predicting = jnp.take_along_axis(states, batch.predictors[..., None], axis=1)
@@ -61,6 +65,20 @@ class Tunable(NamedTuple):
 
     def holding(self, tuned: Tuned) -> "Tunable":
         return self._replace(layers=holding(self.layers, tuned))
+
+    def with_weights(self, weights: Tuned, make_linear: checkpoint.MakeLinear) -> "Tunable":
+        """With the weights that `repaired_weights` gave. Every other array is shared."""
+        architecture, downs = self.embeddings.architecture, []
+        for index in range(self.depth):
+            name, down = f"blocks.{index}.down", self.layer(index).block.down
+            if name in weights:
+                bias = down(jnp.zeros(architecture.mlp_width)) if architecture.mlp_bias else None
+                low_rank = arrays_named("up|down", down)
+                down = holding(make_linear(name, weights[name], bias), low_rank)
+            downs.append(down)
+        layers = jax.tree.map(lambda stack: stack, self.layers)
+        layers.block.down = stacked(downs)
+        return self._replace(layers=layers)
 
     def placed(self, mesh: Mesh) -> "Tunable":
         """Where an array lies is part of its type, and each new type would compile again."""
@@ -94,6 +112,8 @@ def tuned_linear(
         _, index, role = name.split(".")
         module = f"block.{role}"
         own = {key: stack[int(index)] for key, stack in tuned.items() if key.startswith(module)}
+        if name in tuned:
+            weight = jax.device_put(tuned[name], weight.sharding)
         weight, bias = trained_weight(own, module, weight, bias, nf4=tuning == "qlora")
     return linear_in(precision, name, weight, bias)
 

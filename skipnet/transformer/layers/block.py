@@ -94,12 +94,19 @@ class Block(nnx.Module):
 
     def finish(self, x: States, mixed: Array, drop: Dropout = no_dropout) -> States:
         """What comes after attention, which gave `mixed`."""
+        attended, hidden = self.expand(x, mixed)
+        y = attended + drop(self.down(hidden))
+        return self.mlp_norm(y) if self.mlp_norm and self.architecture.wiring == "post_norm" else y
+
+    def expand(self, x: States, mixed: Array) -> tuple[States, Float[Array, "rows tokens mlp"]]:
+        """The states after attention, and the MLP's activations."""
         wiring, mlp_norm = self.architecture.wiring, self.mlp_norm or self.attention_norm
         attended = x + self.out(mixed)
         if wiring == "post_norm":
-            attended = self.attention_norm(attended)
-            return mlp_norm(attended + drop(self._mlp(attended)))
-        return attended + drop(self._mlp(mlp_norm(attended if wiring == "pre_norm" else x)))
+            attended = inputs = self.attention_norm(attended)
+        else:
+            inputs = mlp_norm(attended if wiring == "pre_norm" else x)
+        return attended, _activated(self.architecture, self.up(inputs))
 
     def project(self, x: States) -> Float[Array, "rows tokens qkv"]:
         """From the block's input to each key head's queries, key and value, before RoPE."""
@@ -111,9 +118,6 @@ class Block(nnx.Module):
         queries, key, value = heads[..., :-2, :], heads[..., -2:-1, :], heads[..., -1:, :]
         normalised = [self.query_norm(queries), self.key_norm(key), value]
         return jnp.concatenate(normalised, axis=-2).reshape(projected.shape)
-
-    def _mlp(self, x: States) -> States:
-        return self.down(_activated(self.architecture, self.up(x)))
 
 
 # Recomputing this in the backward pass is cheaper than storing its four intermediates.

@@ -54,6 +54,11 @@ _frozen_matmul.defvjp(
 )
 
 
+def frozen_weight(linear: Linear) -> Weight:
+    """The weight without any low-rank part."""
+    return (linear.base if isinstance(linear, LoraLinear) else linear).rows(slice(None))
+
+
 def merged(base: Linear, down: Weight, up: Weight) -> Weight:
     """The one weight that acts as a trained `LoraLinear` does."""
     return base.rows(slice(None)) + jnp.dot(up, down, precision="highest")

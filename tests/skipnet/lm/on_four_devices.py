@@ -13,7 +13,7 @@ from runkit.training.step import Schedule, compiled_step, initial_state
 from skipnet.lm.api import LanguageModel, NoSkipping, SkipDecode, TrainSettings
 from skipnet.lm.decoding.prompts import Prompt, batch_of
 from skipnet.lm.training.packing import Encoded, Packer
-from skipnet.lm.training.trainer import stage_loss
+from skipnet.lm.training.trainer import Frozen, stage_loss
 from skipnet.lm.training.tunable import load_tunable
 
 PROMPTS = [Prompt((1, 2), tuple(range(10 * n, 11 * n + 3))) for n in range(1, 5)]
@@ -29,7 +29,9 @@ def losses(folder, mesh):
     model = load_tunable(folder, settings, mesh).placed(mesh)
     rows = Packer([Encoded(p, (7, 8)) for p in PROMPTS], 10, 0).rows(range(4))
     batch = jax.tree.map(lambda x: x[None], (rows, np.zeros(4, np.int32)))
-    step = compiled_step(stage_loss("finetune", settings, NoSkipping(), 6), model, loop, mesh)
+    step = compiled_step(
+        stage_loss("finetune", settings, NoSkipping(), 6), Frozen(model), loop, mesh
+    )
     whole = jax.NamedSharding(mesh, jax.P())
     state = jax.tree.map(np.array, initial_state(model.arrays("backbone"), loop))
     state = jax.device_put(state, whole)

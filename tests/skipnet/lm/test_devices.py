@@ -21,7 +21,7 @@ from skipnet.lm.decoding.sampling import SamplingParams
 from skipnet.lm.footprint import blank_decoder
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.stages import policy_of, stages_of
-from skipnet.lm.training.trainer import stage_loss
+from skipnet.lm.training.trainer import Frozen, stage_loss
 from skipnet.lm.training.tunable import Tunable, training_linear
 from skipnet.transformer import sharding
 from skipnet.transformer.flat import Flat
@@ -141,5 +141,6 @@ def test_training_lowers_for_eight_accelerators(two_layers_of_7b, stage, tuning)
     step = accumulating_step(
         stage_loss(stage, settings, policy_of(stage, settings), 2), loop, SLICE
     )
-    program = lowered(step, model, state, batch, Schedule())
+    frozen = Frozen(model, model if stage == "pruned" else None)
+    program = lowered(step, frozen, state, batch, Schedule())
     assert "xbf16>" in program and "xi8>" not in program

@@ -12,8 +12,8 @@ from skipnet.lm.decoding.prompts import Prompt
 from skipnet.lm.model.teacher_forcing import Exploration
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
+from skipnet.lm.training.pruning.static_mask import static_mask_loss
 from skipnet.lm.training.settings import TrainSettings
-from skipnet.lm.training.static_mask import static_mask_loss
 from skipnet.lm.training.tunable import Tunable, load_tunable
 from tests.skipnet.tiny import random_prompts
 
@@ -46,7 +46,7 @@ def test_cheaper_gradients_point_the_same_way(tiny, tiny_folder, change):
             Packer(examples_of([9, 9]), 32, 0).rows([0]),
         )
         every, again = tuple(range(LAYERS)), settings.rematerialise
-        loss = jax.grad(lambda tuned: static_mask_loss(tuned, model, batch, every, 0, again))
+        loss = jax.grad(lambda tuned: static_mask_loss(tuned, model, batch, every, again))
         return np.concatenate([x.ravel() for x in jax.jit(loss)(model.arrays("backbone")).values()])
 
     found, expected = gradient(replace(SETTINGS, **change)), gradient(SETTINGS)
@@ -71,7 +71,7 @@ def test_distillation_is_the_divergence_of_the_cut_model_from_the_whole(tiny, ti
         predictions(), whole, reduction="batchmean", log_target=True
     )
     entropy = torch.nn.functional.nll_loss(predictions(), torch.tensor(answer))
-    found = jax.jit(lambda: static_mask_loss({}, model, batch, (0, 1, 4, 5), 0.75))()
+    found = jax.jit(lambda: static_mask_loss({}, model, batch, (0, 1, 4, 5), False, model, 0.75))()
     assert float(found) == pytest.approx((0.75 * divergence + 0.25 * entropy).item(), rel=1e-4)
 
 

@@ -20,7 +20,7 @@ from skipnet.lm.training.corpus import Encoder
 from skipnet.lm.training.objectives import Objectives
 from skipnet.lm.training.packing import Encoded, Packer
 from skipnet.lm.training.stages import stages_of
-from skipnet.lm.training.tunable import load_tunable
+from skipnet.lm.training.tunable import load_tunable, training_linear
 from skipnet.pages import write_page
 from skipnet.transformer.policies import threshold_table
 from tests.helpers import command
@@ -43,7 +43,7 @@ def test_each_stage_changes_only_its_own_parameters(toy_run, tiny, tiny_folder):
     assert changed == {
         "finetune": LORA,
         "dense": LORA,
-        "pruned": LORA,
+        "pruned": LORA | {f"blocks.{layer}.down" for layer in (2, 5)},
         "calibrate": {"controller.gate_bias", "controller.gate_mean", "controller.gate_scale"},
         "adapters": ADAPTERS,
         "pretrain": LORA | ADAPTERS,
@@ -73,7 +73,9 @@ def loss_when_training_and_after_loading(run, stage, mesh, folder):
     model = run.load(stage, "float32", shortlist=False)
     states = model.engine.read(batch_of([prompt]), model.policy).states[0]
     settings = replace(run.settings, train_precision="float32")
-    tunable = load_tunable(folder, settings, mesh).holding(run.tuned(stage))
+    tuned = run.tuned(stage)
+    tunable = load_tunable(folder, settings, mesh).with_weights(tuned, training_linear(settings))
+    tunable = tunable.holding(tuned)
     thresholds = jnp.array(threshold_table(model.policy, 1, 6).T[..., None])
     outcome = Objectives(settings).outcome(
         tunable, Packer([Encoded(prompt, (9,))], 8, 0).rows([0]), thresholds
@@ -81,9 +83,10 @@ def loss_when_training_and_after_loading(run, stage, mesh, folder):
     return float(outcome.loss), -float(model.engine.log_probabilities(states)[5, 9])
 
 
-def test_the_loaded_model_is_the_one_that_trained(toy_run, tiny, tiny_folder):
+@pytest.mark.parametrize("stage", ["joint", "pruned"])
+def test_the_loaded_model_is_the_one_that_trained(toy_run, tiny, tiny_folder, stage):
     training, loaded = loss_when_training_and_after_loading(
-        toy_run, "joint", tiny.engine.mesh, tiny_folder
+        toy_run, stage, tiny.engine.mesh, tiny_folder
     )
     assert loaded == pytest.approx(training, abs=1e-3)
 

@@ -1,4 +1,4 @@
-"""A model with no controllers that has lost some layers: which to remove, and its loss."""
+"""A model with no controllers that has lost some layers: its predictions and its loss."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from skipnet.lm.decoding.calibration import divergence, least_useful_layers
-from skipnet.lm.model.decoder import Layer
+from skipnet.lm.decoding.calibration import divergence
 from skipnet.lm.training.packing import Packed
 from skipnet.lm.training.tunable import Tunable
 from skipnet.transformer.layers.attention import Placement
@@ -21,38 +20,20 @@ def static_mask_loss(
     model: Tunable,
     batch: Packed,
     running: tuple[int, ...],
-    distillation: float = 0,
     rematerialise: bool = False,
+    teacher: Tunable | None = None,
+    distillation: float = 0,
 ) -> Float[Array, ""]:
     """(1 - w) * cross-entropy + w * KL(teacher, student), where w is `distillation`.
 
-    The student is the `running` layers of `model`, holding `tuned`. The teacher is `model` as it
-    is, so the two share their frozen weights.
+    The student is the `running` layers of `model`, holding `tuned`.
     """
     predicted = _predict_tuned(tuned, model, batch, running, rematerialise)
     losses = batch.cross_entropy(predicted)
-    if distillation:
-        taught = predict_without(model, batch, mask_of((), model))
+    if teacher:
+        taught = predict_without(teacher, batch, mask_of((), teacher))
         losses += distillation * (divergence(taught, predicted) - losses)
     return batch.mean(losses)
-
-
-def least_useful(model: Tunable, rows: list[Packed], count: int, classifying: bool) -> list[int]:
-    """The `count` layers without which the answers in `rows` change least, least useful first."""
-    if classifying:
-        # Losing the top layers upsets a classifier most at first, yet it heals no worse.
-        return list(range(model.depth - 2, 0, -1))[:count]
-    whole = [predict_without(model, row, mask_of((), model)) for row in rows]
-
-    def harm(dropped: list[int]) -> float:
-        mask = mask_of(dropped, model)
-        gaps = (
-            row.mean(divergence(own, predict_without(model, row, mask)))
-            for row, own in zip(rows, whole, strict=True)
-        )
-        return float(sum(gaps))
-
-    return least_useful_layers(harm, model.depth, count)
 
 
 def mask_of(layers: Sequence[int], model: Tunable) -> Bool[np.ndarray, " layers"]:
@@ -69,15 +50,10 @@ def predict_without(
     running = jnp.argsort(removed, stable=True)
 
     def through(place: Array, x: States) -> States:
-        return _layer(model, running[place]).block(x, placement)[0]
+        return model.layer(running[place]).block(x, placement)[0]
 
     x = embeddings.embed(rows.tokens, rows.positions)
     return model.predictions(jax.lax.fori_loop(0, (~removed).sum(), through, x), batch)
-
-
-def _layer(model: Tunable, index: Array) -> Layer:
-    """Choosing all the layers before a loop would hold a copy of their weights."""
-    return jax.tree.map(lambda stack: stack[index], model.layers)
 
 
 def _predict_tuned(
@@ -92,7 +68,8 @@ def _predict_tuned(
 
     def through(x: States, inputs: tuple[Array, Tuned]) -> tuple[States, None]:
         index, own = inputs
-        return holding(_layer(model, index), own).block(x, placement)[0], None
+        # Choosing all the layers before the loop would hold a copy of their weights.
+        return holding(model.layer(index), own).block(x, placement)[0], None
 
     body = jax.checkpoint(through) if rematerialise else through
     inputs = jnp.array(kept), {name: stack[kept] for name, stack in tuned.items()}

@@ -1,0 +1,1 @@
+"""A model that loses the same layers for every input."""
