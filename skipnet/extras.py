@@ -7,7 +7,7 @@ from runkit.errors import UserError
 _HUB_AND_PAGES = ("httpx2", "huggingface_hub", "jinja2")
 _TEXT_AND_TABLES = ("python_calamine", "tokenizers", "xlrd")
 MODULES = {
-    "lm": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES, "sacrebleu", "starlette", "uvicorn"),
+    "lm": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES, "flatbuffers", "sacrebleu", "starlette", "uvicorn"),
     "vision": (*_HUB_AND_PAGES, "onnx", "onnxruntime", "PIL", "psutil"),
     "essays": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES),
 }

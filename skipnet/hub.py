@@ -49,20 +49,20 @@ def model_folder(
             raise UserError(f"{folder}: has no config.json; give a model's folder or hub name")
         return folder
 
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    import huggingface_hub as hub  # It imports each function on first use, and some are slow.
 
     with _asking_the_hub(name):
-        cached = try_to_load_from_cache(str(name), "config.json")
+        cached = hub.try_to_load_from_cache(str(name), "config.json")
     if isinstance(cached, str) and _is_whole(Path(cached).parent, needs):
         return Path(cached).parent
     with _asking_the_hub(name):
-        folder = Path(snapshot_download(str(name), allow_patterns=_SMALL_FILES))
+        folder = Path(hub.snapshot_download(str(name), allow_patterns=_SMALL_FILES))
     if not (folder / "config.json").is_file():
         raise UserError(f"{name}: has no config.json; give a model in transformers' format")
     if check:
         check(folder)
     with _asking_the_hub(name):
-        folder = Path(snapshot_download(str(name), allow_patterns=_FILES))
+        folder = Path(hub.snapshot_download(str(name), allow_patterns=_FILES))
     if not _is_whole(folder, ()):
         raise UserError(f"{name}: has no {WEIGHTS}, so no weights were downloaded; {_CONVERT}")
     return folder

@@ -123,7 +123,12 @@ def _keeping_compiled_programs() -> Iterator[None]:
         "JAX_COMPILATION_CACHE_DIR": str(cache_root() / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    added = set() if "JAX_COMPILATION_CACHE_DIR" in os.environ else ours.keys() - os.environ.keys()
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        ours = {}
+    # Only in a process of its own does a command know all the code that it traces.
+    if "jax" not in sys.modules:
+        ours["RUNKIT_TRACES"] = str(cache_root() / "traced")
+    added = ours.keys() - os.environ.keys()
     os.environ.update({name: ours[name] for name in added})
     try:
         yield

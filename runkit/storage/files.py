@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
@@ -32,6 +32,16 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_to_cache(path: Path, pieces: Iterable[bytes | bytearray]) -> None:
+    """Write a file that can be made again, so a full disk is no error."""
+    # Each process writes a file of its own, so two that start together cannot mix theirs.
+    own = path.with_suffix(f".{os.getpid()}")
+    with suppress(OSError, UserError):
+        with replacing(own) as partial, partial.open("wb") as file:
+            file.writelines(pieces)
+        own.replace(path)
 
 
 @contextmanager

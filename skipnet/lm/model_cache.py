@@ -2,16 +2,16 @@
 
 import contextlib
 import hashlib
+import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from runkit.errors import UserError
-from runkit.storage.files import replacing
+from runkit.storage.files import write_to_cache
 from runkit.storage.paths import cache_root
 
 DRAFT_SYSTEM = "skipnet.lm draft head"
@@ -44,8 +44,10 @@ def mapped[T](sources: Sequence[Path], shapes: T, convert: Callable[[], T], on: 
         os.utime(path)
         return jax.tree.unflatten(structure, jax.device_put(arrays, on, may_alias=True))
     converted = convert()
-    with contextlib.suppress(OSError, UserError):  # A full disk only makes the next start slower.
-        _store(path, jax.tree.leaves(converted), starts[-1])
+    write_to_cache(path, _as_npy(jax.tree.leaves(converted), starts[-1]))
+    with contextlib.suppress(OSError):
+        for stale in _oldest_first(path.parent, "*.npy")[:-MODELS_KEPT]:
+            stale.unlink()
     return converted
 
 
@@ -59,17 +61,12 @@ def latest_draft_run(folder: Path) -> Path | None:
     return summaries[-1].parent if summaries else None
 
 
-def _store(path: Path, arrays: Sequence[jax.Array], size: int) -> None:
-    # Each process writes a file of its own, so two that start together cannot mix theirs.
-    own = path.with_suffix(f".{os.getpid()}")
-    with replacing(own) as partial, partial.open("wb") as file:
-        header = {"descr": "|u1", "fortran_order": False, "shape": (size,)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for array in arrays:
-            file.write(np.asarray(array).tobytes() + bytes(-array.nbytes % ALIGNMENT))
-    own.replace(path)
-    for stale in _oldest_first(path.parent, "*.npy")[:-MODELS_KEPT]:
-        stale.unlink()
+def _as_npy(arrays: Sequence[jax.Array], size: int) -> Iterator[bytes]:
+    fields = {"descr": "|u1", "fortran_order": False, "shape": (size,)}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
+    yield header.getvalue()
+    for array in arrays:
+        yield np.asarray(array).tobytes() + bytes(-array.nbytes % ALIGNMENT)
 
 
 def _oldest_first(folder: Path, pattern: str) -> list[Path]:

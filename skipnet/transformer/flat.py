@@ -19,7 +19,7 @@ class Flat[T]:
     @classmethod
     def of(cls, tree: T) -> "Flat[T]":
         leaves, structure = jax.tree.flatten(tree)
-        return cls(leaves, _rebuilder(structure))
+        return cls(leaves, _Rebuilder(structure))
 
     @property
     def tree(self) -> T:
@@ -27,6 +27,14 @@ class Flat[T]:
 
 
 @functools.cache
-def _rebuilder(structure: Any) -> Callable:
+class _Rebuilder:
     """One object for equal structures, so that they share compiled programs."""
-    return lambda leaves: structure.unflatten(leaves)
+
+    def __init__(self, structure: Any) -> None:
+        self._structure = structure
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        return self._structure.unflatten(leaves)
+
+    def __repr__(self) -> str:
+        return repr(self._structure)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from runkit.backend import DecodingJit
+from runkit.storage.traces import keepable, traced_once
 from skipnet.lm.decoding.sampling import AnyArray, SamplingParams, next_tokens
 from skipnet.lm.decoding.speculative import with_drafts
 from skipnet.lm.decoding.step import KVCache, step
@@ -32,6 +33,7 @@ class DecodeBatch(NamedTuple):
     sampling: SamplingParams
 
 
+@keepable
 class GeneratedTokens(NamedTuple):
     """Each row's new tokens, with the features and the skipped layers behind each."""
 
@@ -52,6 +54,7 @@ class _DecodeState(NamedTuple):
 
 
 @DecodingJit
+@traced_once
 def first_token(
     flat: Flat[Decoder],
     states: Float[Array, "rows width"],
@@ -67,6 +70,7 @@ def first_token(
 
 
 @partial(DecodingJit, donate_argnums=2, static_argnames="drafts")
+@traced_once
 def decode(
     flat: Flat[Decoder],
     head: Flat[DraftHead | None],

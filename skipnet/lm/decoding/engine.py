@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
 from runkit.errors import UserError
+from runkit.storage.traces import traced_once
 from skipnet.lm.decoding.prefill import Prefilled, grouped, last_states, prefill
 from skipnet.lm.decoding.prompts import Prompt, PromptBatch, batch_of
 from skipnet.lm.decoding.step import KVCache, with_prompt
@@ -42,6 +43,7 @@ class Engine:
         self.decoder, self.mesh, self.precision = decoder, mesh, precision
         self.architecture = decoder.architecture
         self.whole, self._embeddings = Flat.of(decoder), Flat.of(decoder.embeddings)
+        self.without_layers = Flat.of(decoder._replace(layers=[]))
         self._groups = grouped(decoder.layers)
         self._prefill = functools.partial(prefill, mesh, self._embeddings, self._groups)
         read_prefix = functools.partial(_read_prefix, self._prefill, len(decoder.layers))
@@ -132,11 +134,13 @@ def _draft_head(flat: Flat[EmbeddingsAndHead], arrays: Tuned, precision: Precisi
 
 
 @jax.jit
+@traced_once
 def _last(states: Array, lengths: Array, skipped: list[Array]) -> tuple[Array, Array]:
     return last_states(states, lengths), jnp.stack(skipped, axis=1)
 
 
 @jax.jit
+@traced_once
 def _label_logits(flat: Flat[EmbeddingsAndHead], states: Array, labels: Array) -> Array:
     tree = flat.tree
     return jnp.dot(tree.features(states), tree.output.rows(labels).T, precision="highest")

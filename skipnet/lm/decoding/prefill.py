@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from runkit import backend
 from runkit.distributed.devices import DATA_AXIS
+from runkit.storage.traces import keepable, traced_once
 from skipnet.lm.decoding.prompts import SHORTEST_PROMPT, PromptBatch, bucket
 from skipnet.lm.model.decoder import Layer, zero_keys_values
 from skipnet.transformer.flat import Flat
@@ -41,6 +42,7 @@ class Prefilled(NamedTuple):
         return max(self.start + self.own[0].keys.shape[2], bucket(self.start, SHORTEST_PROMPT))
 
 
+@keepable
 class _Carry(NamedTuple):
     """What passes from layer to layer, on the device."""
 
@@ -49,6 +51,7 @@ class _Carry(NamedTuple):
     depth: Int[Array, ""]
 
 
+@keepable
 class _Context(NamedTuple):
     placement: Placement
     lengths: Int[Array, " rows"]
@@ -86,6 +89,7 @@ def last_states(states: States, lengths: Int[Array, " rows"]) -> Float[Array, "r
 
 
 @jax.jit
+@traced_once
 def _embed(
     flat: Flat[EmbeddingsAndHead], tokens: Array, start: Array, lengths: Array, thresholds: Array
 ) -> tuple[_Carry, _Context]:
@@ -97,6 +101,7 @@ def _embed(
 
 
 @partial(jax.jit, static_argnums=0)
+@traced_once
 def _apply_group(
     mesh: Mesh, group: Flat[list[Layer]], carry: _Carry, context: _Context, pasts: Sequence | None
 ) -> tuple[_Carry, list[KeysValues], list[Array]]:

@@ -132,7 +132,7 @@ class Scheduler:
         with Stopwatch() as watch:
             read = self._engine.read(batch, self._policy, np.stack([table[0] for table in tables]))
             last = self._engine.last_states(batch, read)
-            first_tokens = first_token(self._engine.whole, *last, text, _sampling(filled))
+            first_tokens = first_token(self._engine.without_layers, *last, text, _sampling(filled))
             generated = jax.device_get(first_tokens)
         for row, request in enumerate(group):
             own = _Admitted(request, tables[row], (self._tokens, self._seconds), (read, row))

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
+from runkit.storage.traces import traced_once
 from skipnet.lm.model.decoder import Decoder, Layer, zero_keys_values
 from skipnet.transformer.layers import batch_invariance
 from skipnet.transformer.layers.attention import KeysValues, Placement, attend_cached, split_heads
@@ -40,6 +41,7 @@ def resized(cache: KVCache, rows: int, slots: int, mesh: Mesh) -> KVCache:
 
 
 @partial(jax.jit, static_argnums=6, donate_argnums=0)
+@traced_once
 def with_prompt(
     cache: KVCache,
     row: int,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from runkit import backend
+from runkit.storage.traces import keepable
 from skipnet.transformer.architecture import Architecture, Rotary
 from skipnet.transformer.layers import batch_invariance
 from skipnet.transformer.layers.dropout import Dropout, no_dropout
@@ -20,6 +21,7 @@ MAX_CHUNKS = 32
 _HIDDEN = -1e30
 
 
+@keepable
 class KeysValues(NamedTuple):
     keys: Float[Array, "rows kv_heads tokens head"]
     values: Float[Array, "rows kv_heads tokens head"]
@@ -29,6 +31,7 @@ type Queries = Float[Array, "rows kv_heads group tokens head"]
 type _Source = tuple[KeysValues, Int[Array, "#rows keys"], Bool[Array, "#rows tokens keys"]]
 
 
+@keepable
 class Placement(NamedTuple):
     """Where a pass's tokens stand. Rows are padded on the right, so padding needs no mask."""
 
