@@ -27,6 +27,8 @@ class Backend:
     """An accelerator's bfloat16 kernels do so inside, and have no gradient with a wider result."""
     native_int8_convolution: bool
     """GPUs refuse most of them, and every accelerator has an int8 matmul."""
+    grouped_convolution: bool
+    """On CPU, a sum over shifted slices is many times as fast."""
     microbatch_images: int
     augmenting_threads: int
     """On CPU, more would take cores from the training step."""
@@ -52,6 +54,7 @@ CPU = Backend(
     widest_kernel_as_matmul=3,
     sums_convolutions_in_float32=True,
     native_int8_convolution=True,
+    grouped_convolution=False,
     microbatch_images=8,
     augmenting_threads=1,
     microbatch_tokens=1,
@@ -73,6 +76,7 @@ ACCELERATOR = Backend(
     widest_kernel_as_matmul=0,
     sums_convolutions_in_float32=False,
     native_int8_convolution=False,
+    grouped_convolution=True,
     microbatch_images=128,
     augmenting_threads=min(16, os.cpu_count() or 1),
     microbatch_tokens=2048,

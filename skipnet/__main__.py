@@ -11,7 +11,7 @@ COMMANDS: dict[tuple[str, ...], str] = {
     ("lm", "serve"): "answer OpenAI's API on this machine",
     ("lm", "report"): "set a run beside its baselines, as a page",
     ("lm", "export"): "write a run or a pruned model as a folder that transformers loads",
-    ("vision", "compress"): "prune and quantise a ResNet into an ONNX file",
+    ("vision", "compress"): "prune and quantise a CNN into an ONNX file",
     ("vision", "evaluate"): "measure the accuracy, size and speed of a run or a model",
     ("vision", "predict"): "name what images show",
     ("vision", "report"): "set runs beside their dense model, as a page",

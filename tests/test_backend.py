@@ -17,7 +17,8 @@ from skipnet.transformer.layers.attention import KeysValues, Placement, attend
 from skipnet.transformer.layers.dropout import dropout
 from skipnet.transformer.loading.checkpoint import family_of
 from skipnet.transformer.tuning import trainable_linear
-from skipnet.vision.model.resnet import convolve
+from skipnet.vision.model.graph import Node
+from skipnet.vision.model.operators import convolve
 from tpu_perf import train
 
 
@@ -38,13 +39,16 @@ def both_ways(monkeypatch):
 
 @pytest.mark.parametrize(("side", "stride"), [(1, 2), (3, 1), (3, 2)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float32, 1e-5), (jnp.bfloat16, 2e-2)])
-def test_float_convolutions_are_native(both_ways, side, stride, dtype, tolerance):
+@pytest.mark.parametrize("inputs", [4, 2, 1])
+def test_float_convolutions_are_native(both_ways, side, stride, dtype, tolerance, inputs):
     def with_gradients(x, weight):
-        y, pull_back = jax.vjp(partial(convolve, stride=stride), x, weight)
+        y, pull_back = jax.vjp(partial(convolve, node=Node("", "", stride=stride)), x, weight)
         return [part.astype(jnp.float32) for part in (y, *pull_back(jnp.cos(y / 9)))]
 
     rng = np.random.default_rng(0)
-    arrays = (rng.normal(size=shape).astype(dtype) for shape in [(2, 9, 8, 4), (side, side, 4, 8)])
+    arrays = (
+        rng.normal(size=shape).astype(dtype) for shape in [(2, 9, 8, 4), (side, side, inputs, 4)]
+    )
     on_cpu, on_accelerator, program = both_ways(with_gradients, *arrays)
     assert "stablehlo.convolution" in program and "dot_general" not in program
     for a, b in zip(on_cpu, on_accelerator, strict=True):
@@ -59,7 +63,7 @@ def test_the_int8_stem_is_an_exact_matmul(monkeypatch):
     padded = np.pad(x.astype(int), [(0, 0), (3, 3), (3, 3), (0, 0)], constant_values=-5)
     windows = np.lib.stride_tricks.sliding_window_view(padded, (7, 7), (1, 2))[:, ::2, ::2]
     monkeypatch.setenv("RUNKIT_BACKEND", "accelerator")
-    stem = jax.jit(partial(convolve, stride=2, padding=-5))
+    stem = jax.jit(partial(convolve, node=Node("", "", stride=2), zero=-5))
     assert np.array_equal(stem(x, weight), np.einsum("nyxchw,hwco->nyxo", windows, weight))
     program = jax.export.export(stem, platforms=["tpu", "cuda"])(x, weight).mlir_module()
     assert "stablehlo.convolution" not in program

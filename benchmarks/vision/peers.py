@@ -16,8 +16,14 @@ from skipnet.vision.data.reading import read_dataset
 from skipnet.vision.inference.evaluation import accuracy, images_per_second
 from skipnet.vision.inference.sessions import open_session
 
-CALIBRATIONS = {"MinMax": 128, "Percentile": 32}
-"""Images for each method. Percentile keeps every activation in memory."""
+PERCENTILE = {"calibrate_method": quantization.CalibrationMethod.Percentile}
+CALIBRATIONS = {
+    "min-max": (128, {}),
+    "99.999%": (32, PERCENTILE),
+    "99.99%": (32, PERCENTILE | {"extra_options": {"CalibPercentile": 99.99}}),
+    "99.999%, only convolutions": (32, PERCENTILE | {"op_types_to_quantize": ["Conv"]}),
+}
+"""The images and the options of each. A percentile keeps every activation in memory."""
 ROUNDS = 8
 
 
@@ -30,14 +36,15 @@ class Calibration(quantization.CalibrationDataReader):
 
 
 def peer(dense_file, method, images):
-    dense, file = Classifier.open(dense_file), dense_file.with_stem(method)
+    dense, file = Classifier.open(dense_file), dense_file.with_stem("peer")
+    count, options = CALIBRATIONS[method]
     quantization.quantize_static(
         dense_file,
         file,
-        Calibration(dense, images.sample(CALIBRATIONS[method], 0)),
+        Calibration(dense, images.sample(count, 0)),
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
-        calibrate_method=quantization.CalibrationMethod[method],
+        **options,
     )
     session = open_session(str(file))
     return Classifier(dense.card, lambda x: session.run(None, {"image": x})[0]), file.stat().st_size

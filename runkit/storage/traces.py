@@ -22,10 +22,11 @@ FORMAT = "traced-1"
 _LIBRARIES = "jax", "jaxlib", "flax", "numpy"
 
 
-def keepable[T: type](record: T) -> T:
+def keepable[T](record: type[T]) -> type[T]:
     """Lets a `traced_once` function return this named tuple."""
     name = f"{record.__module__}.{record.__qualname__}"
-    return jax.export.register_namedtuple_serialization(record, serialized_name=name)
+    jax.export.register_namedtuple_serialization(record, serialized_name=name)
+    return record
 
 
 def traced_once[F: Callable](function: F) -> F:
@@ -41,7 +42,7 @@ def traced_once[F: Callable](function: F) -> F:
 
         def of_arrays(*arrays: jax.Array) -> Any:
             given = dict(enumerate(leaves)) | dict(zip(traced, arrays, strict=True))
-            positional, named = tree.unflatten(given.values())
+            positional, named = jax.tree.unflatten(tree, given.values())
             return function(*positional, **named)
 
         kinds = [jax.typeof(leaf) if i in traced else leaf for i, leaf in enumerate(leaves)]

@@ -5,7 +5,7 @@ import importlib.metadata
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,6 +13,8 @@ from pydantic import Field
 
 from runkit.settings import Positive
 
+FORMAT_KEY, FORMAT = "skipnet_format", 1
+"""Of the card in an ONNX file's metadata."""
 MAX_SIZE = 1024
 Side = Annotated[int, Field(ge=16, le=MAX_SIZE)]
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
@@ -31,6 +33,10 @@ class Preprocessing:
     interpolation: Interpolation = "bicubic"
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+
+    def at(self, size: int) -> "Preprocessing":
+        """For another size, with the same share of the image cropped."""
+        return replace(self, size=size, resize=self.resize * size // self.size)
 
     def standardised(self, pixels: Any) -> Any:
         """From bytes with channels last, in NumPy or in JAX."""

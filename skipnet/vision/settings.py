@@ -18,16 +18,23 @@ class CompressSettings:
     """The settings of `compress`. Each is also a flag, and a key of a recipe."""
 
     model: str = "microsoft/resnet-50"
-    """A Hugging Face name, a model's folder, an earlier run, or that run's dense.safetensors."""
+    """A float ONNX file, a Hugging Face name, a model's folder, an earlier run, or that run's
+    dense.safetensors."""
+    preprocessing: str | None = None
+    """For an ONNX file that does not state it: imagenet, signed, unit, bytes, or a TOML file."""
     image_size: Side | None = None
     """Take images of this side, and not the model's own. MACs fall with its square."""
     new_head: bool | None = None
     """Fit a new head to the classes, and fine-tune. By default, only if its own does not fit."""
     prune: Fraction | None = None
     """The share of the budget to remove. By default, as much as --tolerance allows."""
+    speed_up: Annotated[float, Field(ge=1, le=1000)] | None = None
+    """In place of --prune: run this many times as fast as the given model, on this machine."""
+    megabytes: Positive | None = None
+    """In place of --prune: the most that the ONNX file may take."""
     budget: Budget = "macs"
     tolerance: Annotated[float, Field(ge=0, le=100)] = 1.0
-    """With no --prune: the most that top-1 may fall below the full model's, in points."""
+    """With none of those three: the most that top-1 may fall below the full model's, in points."""
     judge_by: Literal["auto", "labels", "agreement"] = "auto"
     """auto takes labels where there are at least 1,000 that the model has not seen."""
     bits: Literal[Bits, 32] = 8

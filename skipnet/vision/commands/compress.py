@@ -15,12 +15,13 @@ _SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
 
 @dataclass(frozen=True, kw_only=True)
 class Flags(CompressSettings, HostOptions, RecipeOptions):
-    """Prune and quantise a ResNet into RUN/model.onnx. The same command resumes a run."""
+    """Prune and quantise a CNN into RUN/model.onnx. The same command resumes a run."""
 
     TO_SAVE_MEMORY = "lower --batch-size, --calibration-images or --image-size, in a new --out"
 
     data: str | None = None
-    """A folder with train/ and val/, each of class folders; or a tensorflow-datasets name."""
+    """A folder with train/ and val/, each of class folders or of unlabelled images; one such
+    folder; or a tensorflow-datasets name."""
     out: Path | None = None
     """The run directory."""
     judge: Path | None = None
@@ -42,6 +43,8 @@ def describe(result: CompressResult) -> str:
     rows["compressed"] = result
     keys = [key for key in _SHOWN if key in result]
     lines = [table({name: {key: row.get(key) for key in keys} for name, row in rows.items()})]
+    if "agreement" in result and "top1" not in result:
+        lines.append(f"it gives the same answer on {result['agreement']:.1f}% of val/")
     if "loss" in result:
         lines.append(
             "judged by {judged_by} on {judged_images} held-out images, it loses {loss:.1f} points, "

@@ -20,7 +20,9 @@ class Flags(Options):
     """Class folders, a folder that holds val/, or a tensorflow-datasets name."""
     run: Path | None = None
     model: str | None = None
-    """A Hugging Face name or a model's folder."""
+    """A float ONNX file, a Hugging Face name or a model's folder."""
+    preprocessing: str | None = None
+    """For an ONNX file that does not state it: imagenet, signed, unit, bytes, or a TOML file."""
     dense: bool = False
     """Measure the model as the run was given it, or after fine-tuning if its head is new."""
     engine: Literal["onnx", "jax"] = "onnx"
@@ -31,10 +33,12 @@ def main(flags: Flags) -> Figures:
     if (flags.run is None) == (flags.model is None) or (flags.dense and not flags.run):
         raise UserError("give either --model NAME or --run RUN; --dense needs a run")
     from skipnet.vision.inference.evaluation import evaluate
-    from skipnet.vision.inference.runs import CompressedRun
+    from skipnet.vision.inference.runs import CompressedRun, load_model
 
     run = flags.run and CompressedRun.open(flags.run)
     model = str(flags.model) if not run else run.dense() if flags.dense else run.directory.path
+    if flags.preprocessing:
+        model = load_model(flags.run or str(flags.model), flags.preprocessing)
     return evaluate(model, flags.data, engine=flags.engine, batch_size=flags.batch_size)
 
 

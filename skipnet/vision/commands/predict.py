@@ -19,7 +19,9 @@ class Flags(Options):
     run: Path | None = None
     """A run, or its model.onnx."""
     model: str | None = None
-    """A Hugging Face name or a model's folder, run in float32."""
+    """A float ONNX file, a Hugging Face name or a model's folder, run in float32."""
+    preprocessing: str | None = None
+    """For an ONNX file that does not state it: imagenet, signed, unit, bytes, or a TOML file."""
     top: int = 5
     """How many classes to give for each image."""
 
@@ -37,10 +39,10 @@ def main(flags: Flags) -> Result:
     if flags.run:
         classifier = Classifier.open(flags.run)
     else:
-        from skipnet.vision.inference.export import to_onnx
         from skipnet.vision.inference.runs import load_model
+        from skipnet.vision.quantisation.export import to_onnx
 
-        classifier = Classifier.of_onnx(to_onnx(load_model(str(flags.model))))
+        classifier = Classifier.of_onnx(to_onnx(load_model(str(flags.model), flags.preprocessing)))
     predictions = [
         {"file": str(file), "label": top[0].label, "top": [guess._asdict() for guess in top]}
         for file, top in zip(files, classifier.predict(files, flags.top), strict=True)

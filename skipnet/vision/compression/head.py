@@ -13,7 +13,7 @@ from skipnet.vision.inference.matching import is_sized_for, match_outputs, renam
 from skipnet.vision.inference.results import Head
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.graph import HEAD
-from skipnet.vision.model.resnet import ResNet
+from skipnet.vision.model.network import ConvNet
 
 MOST_IMAGES, FEWEST_PER_CLASS = 4096, 16
 PENALTIES = np.geomspace(1e-2, 1e3, 11)
@@ -65,7 +65,7 @@ class LinearProbe:
         network, (weight, bias, _) = self.model.network, self._fit
         head = {HEAD: (weight[None, None].astype(np.float32), bias.astype(np.float32))}
         card = replace(self.model.card, classes=self.images.classes, imagenet=False)
-        return Model(ResNet(network.graph, network.arrays | head), card)
+        return Model(ConvNet(network.graph, network.arrays | head), card)
 
     @cached_property
     def _sample(self) -> Images:

@@ -18,14 +18,16 @@ from skipnet.vision.compression.head import LinearProbe
 from skipnet.vision.compression.judging import FEWEST_LABELS, Judge, hold_out
 from skipnet.vision.compression.stages import Stages
 from skipnet.vision.compression.steps import Steps
-from skipnet.vision.compression.strategies import Compression, onnx_logits
+from skipnet.vision.compression.strategies import Compression
 from skipnet.vision.compression.summary import EvalSet, updated
 from skipnet.vision.data.digests import digests_of
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_dataset, read_images
+from skipnet.vision.inference.evaluation import onnx_logits
 from skipnet.vision.inference.results import CompressResult, Head, Summary, Verdict
 from skipnet.vision.inference.runs import DENSE_FILE, MODEL_FILE, SYSTEM, CompressedRun, load_model
 from skipnet.vision.model.checkpoint import Model
+from skipnet.vision.model.graph import HEAD, STEM
 from skipnet.vision.pruning.planning import least_cost
 from skipnet.vision.settings import FLOAT_BITS, CompressSettings
 
@@ -59,27 +61,33 @@ def compress(
     """
     settings, path = checked(settings), local_path(out)
     _check(settings, judge)
-    (train, val), held_out = read_dataset(data), read_images(judge) if judge else None
-    start = _starting_model(given := load_model(settings.model), settings)
+    (train, val), held_out = (
+        read_dataset(data),
+        read_images(judge, labelled=False) if judge else None,
+    )
+    _check_labels(settings, train, held_out)
+    settings = replace(settings, budget="parameters") if settings.megabytes else settings
+    start = _starting_model(given := load_model(settings.model, settings.preprocessing), settings)
     card = train.card_from(start.card)
     labelled = (x and x.labelled_for(card) for x in (val, held_out))
     of_val, of_judge = (x and _fingerprint(digests_of(x), x.labels) for x in labelled)
     eval_set = EvalSet(val, _fingerprint(of_val or "", of_judge or ""))
     digests, arrays = digests_of(train), start.network.arrays
-    # A run of the first release lacks these two, and is still the same run.
-    later = {"whole_model_fingerprint": given.fingerprint(), "judge_fingerprint": of_judge}
+    # A run of an earlier release lacks these, and is still the same run.
+    later = {"network_fingerprint": given.fingerprint(), "judge_fingerprint": of_judge}
     defaults = {"settings": defaults_of(CompressSettings), **later}
     description = {
         "settings": as_plain(settings),
-        "model_fingerprint": _fingerprint(*arrays["stem"], *arrays["head"]),
+        "model_fingerprint": _fingerprint(*arrays.get(STEM, ()), *arrays[HEAD]),
         "data_fingerprint": _fingerprint(digests, train.labels, train.classes),
         "judged_images": held_out and len(held_out),
     } | later
-    if settings.prune is None and held_out is None:
+    has_target = settings.speed_up or settings.megabytes
+    if settings.prune is None and not has_target and held_out is None:
         train, held_out = hold_out(train, digests, settings.seed)
 
     def judge_of(baseline: Model, head: Head, images: Images) -> Judge:
-        enough = (judge or not head["kept"]) and len(images) >= FEWEST_LABELS
+        enough = (judge or not head["kept"]) and images.classes and len(images) >= FEWEST_LABELS
         by_labels = settings.judge_by == "labels" or (settings.judge_by == "auto" and enough)
         labels = images.labelled_for(baseline.card).labels if by_labels else None
         return Judge(onnx_logits(baseline, images), labels)
@@ -87,7 +95,9 @@ def compress(
     def compressed() -> Summary:
         steps = Steps(stages, settings, train, given, start)
         compression = Compression(steps, val)
-        if held_out is None:
+        if has_target:
+            result = compression.to_target(), Verdict()
+        elif held_out is None:
             result = compression.to_budget(settings.prune or 0), Verdict()
         else:
             judging = judge_of(steps.baseline, steps.head, held_out)
@@ -152,17 +162,21 @@ def _head_of_earlier_release(start: Model, train: Images, seed: int) -> Head:
 def _starting_model(given: Model, settings: CompressSettings) -> Model:
     model, budget = given.dequantised(), settings.budget
     if size := settings.image_size:
-        own = model.card.preprocessing
-        resized = replace(own, size=size, resize=own.resize * size // own.size)
-        model = replace(model, card=replace(model.card, preprocessing=resized))
+        model, sides = model.at(size), model.network.graph.sides(size)
+        if sides[HEAD] != 1 or min(sides.values()) < 1:
+            raise UserError(
+                f"{settings.model}: cannot take images of {size} pixels; drop --image-size"
+            )
     if (settings.prune or 0) > (most := 1 - least_cost(model, budget) / model.cost(budget)):
         raise UserError(f"this model can lose only {most:.4f} of its {budget}; lower --prune")
     return model
 
 
 def _check(s: CompressSettings, judge: str | Path | None) -> None:
-    if judge and s.prune is not None:
-        raise UserError("--judge is for choosing how far to prune; drop it or --prune")
+    goals = {"--judge": judge, "--prune": s.prune, "--speed-up": s.speed_up}
+    goals |= {"--megabytes": s.megabytes}
+    if len(given := [flag for flag, value in goals.items() if value is not None]) > 1:
+        raise UserError(f"{given[0]} is for choosing how far to prune; drop it or {given[1]}")
     if s.mean_bits and s.bits >= s.mean_bits:
         raise UserError("--mean-bits mixes --bits with 8; give --bits below it")
     quantising = s.strategy != "prune-first" or s.activation_bits < 8 or s.qat_epochs
@@ -170,6 +184,17 @@ def _check(s: CompressSettings, judge: str | Path | None) -> None:
         raise UserError("--bits 32 stays float; drop --strategy, --activation-bits, --qat-epochs")
     if s.strategy == "joint" and not s.round_epochs:
         raise UserError("--strategy joint trains before each round; give --round-epochs")
+
+
+def _check_labels(s: CompressSettings, train: Images, judge: Images | None) -> None:
+    wanted = {
+        "--new-head": s.new_head and train,
+        "--label-weight": s.label_weight and train,
+        "--judge-by labels": s.judge_by == "labels" and (judge or train),
+    }
+    for flag, images in wanted.items():
+        if isinstance(images, Images) and not images.classes:
+            raise UserError(f"{images.origin}: has no class folders, which {flag} needs; drop that")
 
 
 def _fingerprint(*arrays: object) -> str:

@@ -14,7 +14,7 @@ from skipnet.vision.data.images import Images
 from skipnet.vision.inference.matching import in_words
 from skipnet.vision.inference.results import Head
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.pruning.importance import by_fisher, by_magnitude
+from skipnet.vision.pruning.importance import Importance, by_fisher, by_magnitude
 from skipnet.vision.pruning.planning import plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
 from skipnet.vision.quantisation.calibration import calibrate
@@ -44,6 +44,8 @@ class Steps:
     head: Head = field(init=False)
     dense: Model = field(init=False)
     """What is pruned, and what retraining imitates."""
+    baseline: Model = field(init=False)
+    """What a loss is measured against: the model as it was given, if it keeps its head."""
 
     def __post_init__(self) -> None:
         """Makes the dense model, which is the first step of every compression."""
@@ -68,11 +70,8 @@ class Steps:
             self.dense = self._trained(
                 "finetune", model, loss, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL
             )
-
-    @property
-    def baseline(self) -> Model:
-        """What a loss is measured against: the model as it was given, if it keeps its head."""
-        return with_class_names(self.given, self.head) if self.head["kept"] else self.dense
+        kept = self.head["kept"]
+        self.baseline = with_class_names(self.given, self.head) if kept else self.dense
 
     @property
     def time_spent(self) -> float:
@@ -85,22 +84,23 @@ class Steps:
         def make(_: RunDirectory) -> Model:
             s, plain = self.settings, model.dequantised()
             seed, network = s.seed + len(self.stages.seconds), plain.network
-            if s.importance == "fisher":
-                importance = by_fisher(plain, self._sample(1 / 2, seed), seed)
-            else:
-                importance = by_magnitude(network)
-            if self._spared:
-                importance = importance.sparing(network.graph.last_stage(), SPARED_SALIENCY)
             limit = (1 - share) * self.dense.cost(s.budget)
-            plan = plan_pruning(plain, importance, s.budget, limit)
+            plan = plan_pruning(plain, self.importance(plain, seed), s.budget, limit)
             if s.reconstruct:
-                network = reconstructed(plain, plan, self._sample(1, seed), self._spared)
+                network = reconstructed(plain, plan, self._sample(1, seed), self.spared)
             else:
                 network = pruned(network, plan)
             smaller = Model(network, model.card)
             return smaller if model.quantisation is None else self._calibrated(smaller)
 
         return self.stages.model(name, make)
+
+    def importance(self, model: Model, seed: int) -> Importance:
+        if self.settings.importance == "fisher":
+            importance = by_fisher(model, self._sample(1 / 2, seed), seed)
+        else:
+            importance = by_magnitude(model.network)
+        return importance.sparing(self.spared, SPARED_SALIENCY)
 
     def calibrated(self, name: str, model: Model) -> Model:
         """Quantised, with no training, unless it already is or must stay in float32."""
@@ -114,7 +114,7 @@ class Steps:
         """By distillation from the dense model, until at most that share of the time budget."""
         s = self.settings
         rate = s.retrain_rate if model.quantisation is None else s.qat_rate
-        default = 0 if model.card.imagenet else NEW_CLASS_LABEL_WEIGHT
+        default = 0 if model.card.imagenet or not self.images.classes else NEW_CLASS_LABEL_WEIGHT
         labels = default if s.label_weight is None else s.label_weight
         sparsity = s.sparsity_weight if sparse else 0
         loss = Objective(model.card.preprocessing, labels, s.rounding_weight, sparsity)
@@ -134,7 +134,7 @@ class Steps:
             weight_decay=0,
             average_decay=AVERAGE_DECAY,
         )
-        teacher, spared = (self.dense.network, self._spared) if loss.labels < 1 else (None, ())
+        teacher, spared = (self.dense.network, self.spared) if loss.labels < 1 else (None, ())
         make = partial(train, model, teacher, self.images, loss, loop, s.batch_size, spared)
         return self.stages.model(name, make, trains=True)
 
@@ -153,7 +153,7 @@ class Steps:
         return self.images.sample(max(8, int(share * most)), seed)
 
     @property
-    def _spared(self) -> frozenset[str]:
+    def spared(self) -> frozenset[str]:
         spare = self.settings.spare_last_stage
         if spare is None:
             images = min(self.settings.calibration_images, len(self.images))

@@ -3,16 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-
-import numpy as np
+from functools import partial
 
 from runkit.cli.console import say
 from skipnet.vision.compression.judging import Judge
 from skipnet.vision.compression.steps import Steps
+from skipnet.vision.compression.targets import Target
 from skipnet.vision.data.images import Images
-from skipnet.vision.inference.classifier import Classifier
-from skipnet.vision.inference.evaluation import measure
-from skipnet.vision.inference.export import to_onnx
+from skipnet.vision.inference.evaluation import measure, onnx_logits
 from skipnet.vision.inference.results import Round, Verdict
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.settings import FLOAT_BITS
@@ -21,6 +19,7 @@ ROUNDS_UNTIL, RECOVERY_UNTIL, QAT_UNTIL = 0.55, 0.85, 0.93
 """Shares of a time budget."""
 ROUND_TRAINING = 0.05
 FURTHEST = 0.95
+MOST_EXTRA_ROUNDS = 3
 
 
 @dataclass
@@ -31,18 +30,25 @@ class Compression:
     curve: list[Round] = field(default_factory=list)
 
     def to_budget(self, prune: float) -> Model:
-        """Removes that share of the cost. Rounds are skipped where time is short."""
-        model, shares, round_time = self._opening(), list(self._shares(prune)), 0.0
-        for index, share in enumerate(shares):
-            spent = self.steps.time_spent
-            if share == prune or spent + round_time * (len(shares) - index) < ROUNDS_UNTIL:
-                model = self._round(model, share, last=share == prune)
-                rounded = self.steps.calibrated(f"{_name(share)}_calibrated", model)
-                self._add_to_curve(_name(share), rounded)
-                round_time = self.steps.time_spent - spent
-        if prune:
-            model = self._recovered("recovered", model)
-        return self._finished("final", model)
+        """Removes that share of the cost."""
+        return self._concluded(self._rounds(prune), prune)
+
+    def to_target(self) -> Model:
+        """Meets the speed or the size in the settings."""
+        steps = self.steps
+        target = Target(steps, steps.calibrated("dense_calibrated", steps.dense).quantisation)
+        choice = steps.stages.measured("choice", target.choose, val=False)
+        say("taking {image_size} pixels, and pruning {share:.0%}".format(**choice))
+        steps.dense = steps.dense.at(choice["image_size"])
+        model = self._rounds(share := choice["share"])
+        # Several rounds remove other channels than the one that was timed did.
+        for _ in range(MOST_EXTRA_ROUNDS if share else 0):
+            check = partial(lambda model: {"reached": target.reached(model)}, model)
+            reached = steps.stages.measured(f"{_name(share)}_timed", check, val=False)["reached"]
+            if reached >= 1 or not (further := target.further(steps.dense, share, reached)):
+                break
+            model = self._round(model, share := further, last=True)
+        return self._concluded(model, share)
 
     def to_tolerance(self, judge: Judge, images: Images) -> tuple[Model, Verdict]:
         """Each round must pass, at once or after retraining. The first that does not ends it."""
@@ -80,6 +86,23 @@ class Compression:
                     break
             best = candidate
         return best
+
+    def _rounds(self, prune: float) -> Model:
+        """Rounds are skipped where time is short."""
+        model, shares, round_time = self._opening(), list(self._shares(prune)), 0.0
+        for index, share in enumerate(shares):
+            spent = self.steps.time_spent
+            if share == prune or spent + round_time * (len(shares) - index) < ROUNDS_UNTIL:
+                model = self._round(model, share, last=share == prune)
+                rounded = self.steps.calibrated(f"{_name(share)}_calibrated", model)
+                self._add_to_curve(_name(share), rounded)
+                round_time = self.steps.time_spent - spent
+        return model
+
+    def _concluded(self, model: Model, prune: float) -> Model:
+        if prune:
+            model = self._recovered("recovered", model)
+        return self._finished("final", model)
 
     def _opening(self) -> Model:
         steps = self.steps
@@ -122,11 +145,6 @@ class Compression:
         s = self.steps.settings
         needed = min(s.bits, s.activation_bits) < 8 or s.strategy == "quantise-first"
         return float(needed) if s.qat_epochs is None else s.qat_epochs
-
-
-def onnx_logits(model: Model, images: Images) -> np.ndarray:
-    """From the file that would be handed over."""
-    return Classifier.of_onnx(to_onnx(model)).logits(images.sources)
 
 
 def _name(share: float) -> str:

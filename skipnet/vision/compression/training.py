@@ -23,10 +23,11 @@ from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
 from skipnet.vision.data.transforms import random_crop
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import HEAD
+from skipnet.vision.model.graph import HEAD, STEM
 from skipnet.vision.model.losses import class_map_loss, distillation_loss
+from skipnet.vision.model.network import ConvNet, Maps
+from skipnet.vision.model.operators import response
 from skipnet.vision.model.quantiser import Quantisation, fake_quantised
-from skipnet.vision.model.resnet import Maps, ResNet
 from skipnet.vision.quantisation.calibration import observe
 
 LABEL_SMOOTHING = 0.05
@@ -58,10 +59,10 @@ class Preconditioner(NamedTuple):
 
 
 class Frozen(NamedTuple):
-    network: ResNet
+    network: ConvNet
     units: dict[str, Preconditioner]
     quantisation: Quantisation | None
-    teacher: ResNet | None
+    teacher: ConvNet | None
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Objective:
 
 def train(
     model: Model,
-    teacher: ResNet | None,
+    teacher: ConvNet | None,
     images: Images,
     objective: Objective,
     loop: LoopSettings,
@@ -142,11 +143,11 @@ def train(
     return replace(model, network=jax.device_get(network))
 
 
-def zero_deltas(network: ResNet, spared: Container[str] = ()) -> Deltas:
+def zero_deltas(network: ConvNet, spared: Container[str] = ()) -> Deltas:
     return {
         name: Delta(*(jnp.zeros(x.shape) for x in (weight, bias, bias)))
         for name, (weight, bias) in network.arrays.items()
-        if name != "stem" and name not in spared
+        if name != STEM and name not in spared
     }
 
 
@@ -158,23 +159,23 @@ def preconditioners(model: Model, images: Images) -> dict[str, Preconditioner]:
         mean = seen.mean.mean(0)
         variance = np.maximum(seen.square.mean(0) - mean**2, 0)
         units[node.name] = Preconditioner(
-            np.sqrt(squares.mean((0, 1, 2))), np.sqrt(variance @ squares.sum((0, 1))), mean
+            np.sqrt(squares.mean((0, 1, 2))), np.sqrt(response(squares, variance)), mean
         )
     return units
 
 
-def with_deltas(frozen: Frozen, deltas: Deltas) -> ResNet:
+def with_deltas(frozen: Frozen, deltas: Deltas) -> ConvNet:
     """The network that the trained parameters stand for."""
     arrays = frozen.network.arrays
     for name, delta in deltas.items():
         (weight, bias), unit = arrays[name], frozen.units[name]
         step = delta.weight * unit.weight_unit + delta.gain * weight
-        shift = delta.bias * unit.bias_unit - unit.input_mean @ step.sum((0, 1))
+        shift = delta.bias * unit.bias_unit - response(step, unit.input_mean)
         arrays[name] = weight + step, bias + shift
-    return ResNet(frozen.network.graph, arrays)
+    return ConvNet(frozen.network.graph, arrays)
 
 
-def rounding_error(network: ResNet, quantisation: Quantisation) -> Array:
+def rounding_error(network: ConvNet, quantisation: Quantisation) -> Array:
     """The mean squared distance of a weight from its rounded value, in steps of its scale."""
     total = jnp.zeros(())
     for name, (weight, _) in network.arrays.items():
@@ -184,7 +185,7 @@ def rounding_error(network: ResNet, quantisation: Quantisation) -> Array:
     return total / network.parameters()
 
 
-def group_lasso(network: ResNet, units: dict[str, Preconditioner]) -> Array:
+def group_lasso(network: ConvNet, units: dict[str, Preconditioner]) -> Array:
     """The mean norm of a filter, relative to where it started. Unneeded ones shrink."""
     norms = [
         jnp.sqrt(jnp.square(weight / (units[name].weight_unit + 1e-12)).mean((0, 1, 2)) + 1e-8)
@@ -194,7 +195,7 @@ def group_lasso(network: ResNet, units: dict[str, Preconditioner]) -> Array:
     return jnp.concatenate(norms).mean()
 
 
-def _class_maps(network: ResNet, quantisation: Quantisation | None, images: Maps) -> Maps:
+def _class_maps(network: ConvNet, quantisation: Quantisation | None, images: Maps) -> Maps:
     network, hook = fake_quantised(network.rewired(network.graph.unpooled()), quantisation)
     # The logits' range is too narrow for single positions.
     return network.maps(images, lambda name, x: x if name == HEAD else hook(name, x), jnp.bfloat16)

@@ -18,7 +18,7 @@ THREADS = min(32, os.cpu_count() or 1)
 
 @dataclass(frozen=True)
 class Images:
-    """`labels` index `classes`. `origin` names them in messages."""
+    """`labels` index `classes`, and are 0 if there are none. `origin` names them in messages."""
 
     origin: str
     sources: Sequence[Source]
@@ -51,7 +51,7 @@ class Images:
 
     def labelled_for(self, card: Card) -> "Images":
         """With labels that index the model's outputs."""
-        if self.classes == card.classes:
+        if self.classes in ((), card.classes):
             return self
         outputs = card.outputs_for(self.classes)
         if unknown := [name for name in self.classes if name not in outputs]:

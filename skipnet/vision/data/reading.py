@@ -36,18 +36,22 @@ class Dataset(NamedTuple):
 
 
 def read_dataset(data: str | Path) -> Dataset:
-    """A folder with train/ and perhaps val/, a folder of classes, or a tensorflow-datasets name."""
+    """A folder with train/ and perhaps val/, one split's folder, or a tensorflow-datasets name."""
     if (train := _first(splits := _splits(data), (_WHOLE, *_TRAIN))) is None:
         raise UserError(f"{data}: has no train split, only {', '.join(splits)}")
     validation = _first(splits, _VALIDATION)
     return Dataset(train(), validation() if validation else None)
 
 
-def read_images(data: str | Path) -> Images:
-    """A folder of classes, or the validation split of what `read_dataset` takes."""
+def read_images(data: str | Path, labelled: bool = True) -> Images:
+    """A folder of images or of classes, or the validation split of what `read_dataset` takes."""
     if (validation := _first(_splits(data), (_WHOLE, *_VALIDATION))) is None:
         raise UserError(f"{data}: has no val split; give the folder of classes to score")
-    return validation()
+    if not (images := validation()).classes and labelled:
+        raise UserError(
+            f"{images.sources[0]}: has no class; put each image in a folder named for its class"
+        )
+    return images
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -67,7 +71,8 @@ def _splits(data: str | Path) -> Splits:
     nested = {name for name, path in named.items() if any(map(Path.is_dir, _entries(path)))}
     # A flat test/ holds images to predict, as on Kaggle.
     splits = {name: path for name, path in named.items() if name in nested or name != "test"}
-    splits = splits if nested else {_WHOLE: folder}
+    unlabelled = named.keys() == inside.keys() and named.keys() & {*_TRAIN}
+    splits = named if unlabelled and not nested else splits if nested else {_WHOLE: folder}
     return {name: partial(_read_class_folders, path) for name, path in splits.items()}
 
 
@@ -77,22 +82,32 @@ def _first(splits: Splits, names: tuple[str, ...]) -> Callable[[], Images] | Non
 
 def _read_class_folders(folder: Path) -> Images:
     entries = _entries(folder)
-    if loose := [path for path in entries if IMAGE_FILE.fullmatch(path.name) and path.is_file()]:
-        raise UserError(f"{loose[0]}: has no class; put each image in a folder named for its class")
+    loose = [path for path in entries if IMAGE_FILE.fullmatch(path.name) and path.is_file()]
     classes: dict[str, tuple[str, list[Path]]] = {}
-    total = 0
+    _check_size(folder, total := len(loose), 0)
     for path in filter(Path.is_dir, entries):
         if files := image_files(path):
             classes.setdefault(class_key(path.name), (path.name, []))[1].extend(files)
-        if (total := total + len(files)) > MAX_IMAGES or len(classes) > MAX_CLASSES:
-            raise UserError(
-                f"{folder}: has over {MAX_IMAGES:,} images or {MAX_CLASSES:,} classes; give a part"
-            )
+        _check_size(folder, total := total + len(files), len(classes))
+    if loose and classes:
+        raise UserError(
+            f"{loose[0]}: has no class; put each image in a folder named for its class, or put all "
+            "of them in one folder"
+        )
+    if loose:
+        return Images(str(folder), image_files(folder), np.zeros(len(loose), int), ())
     if not classes:
-        raise UserError(f"{folder}: has no images; give a folder that holds one for each class")
+        raise UserError(f"{folder}: has no images; give a folder of images, or of class folders")
     names, groups = zip(*(classes[key] for key in sorted(classes)), strict=True)
     labels = np.repeat(np.arange(len(names)), [len(files) for files in groups])
     return Images(str(folder), [path for files in groups for path in files], labels, names)
+
+
+def _check_size(folder: Path, images: int, classes: int) -> None:
+    if images > MAX_IMAGES or classes > MAX_CLASSES:
+        raise UserError(
+            f"{folder}: has over {MAX_IMAGES:,} images or {MAX_CLASSES:,} classes; give a part"
+        )
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -13,12 +13,11 @@ from runkit.cli.console import progress_bar
 from runkit.errors import UserError
 from runkit.settings import parse
 from runkit.storage.paths import local_path
-from skipnet.vision.card import Card
+from skipnet.vision.card import FORMAT, FORMAT_KEY, Card
 from skipnet.vision.data.images import Batch, batches
 from skipnet.vision.data.transforms import Source
 from skipnet.vision.inference.sessions import open_session
 
-FORMAT_KEY, FORMAT = "skipnet_format", 1
 ONNX_FILE = "model.onnx"
 BATCH_SIZE = 8
 

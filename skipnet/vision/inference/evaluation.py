@@ -18,12 +18,12 @@ from runkit.storage.rundir import MANIFEST
 from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_images
 from skipnet.vision.inference.classifier import BATCH_SIZE, Classifier
-from skipnet.vision.inference.export import to_onnx
 from skipnet.vision.inference.matching import in_words, match_outputs, renamed
 from skipnet.vision.inference.results import Accuracy, Figures
 from skipnet.vision.inference.runs import CompressedRun, load_model
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.resnet import ResNet
+from skipnet.vision.model.network import ConvNet
+from skipnet.vision.quantisation.export import to_onnx
 from skipnet.vision.quantisation.integer import integer_convs, integer_logits
 
 MAX_BATCH_SIZE = 1024
@@ -73,11 +73,13 @@ def measure(
     batch_size: int = BATCH_SIZE,
     file: bytes | None = None,
 ) -> tuple[Figures, np.ndarray | None]:
-    """The figures, and the logits behind them. With no images there is no accuracy."""
+    """The figures, and the logits behind them. With no labels there is no accuracy."""
     images, file = images and images.labelled_for(model.card), file or to_onnx(model)
     classifier = Classifier.of_onnx(file) if engine == "onnx" else in_jax(model)
-    logits = None if images is None else classifier.logits(images.sources, batch_size)
-    scores: Accuracy = {} if images is None or logits is None else accuracy(logits, images.labels)
+    logits, scores = None, Accuracy()
+    if images:
+        logits = classifier.logits(images.sources, batch_size)
+        scores = accuracy(logits, images.labels) if images.classes else scores
     return {
         **scores,
         "macs": model.macs,
@@ -109,11 +111,16 @@ def images_per_second(
     return [batch_size / seconds for seconds in fastest]
 
 
+def onnx_logits(model: Model, images: Images) -> np.ndarray:
+    """From the file that would be handed over."""
+    return Classifier.of_onnx(to_onnx(model)).logits(images.sources)
+
+
 def in_jax(model: Model) -> Classifier:
     """Returns a classifier on JAX's devices: in integers if `model` is quantised, else float32."""
     forward: Callable
     if model.quantisation is None:
-        forward = partial(jax.jit(ResNet.__call__), jax.device_put(model.network))
+        forward = partial(jax.jit(ConvNet.__call__), jax.device_put(model.network))
     else:
         arrays = integer_convs(model.network, model.quantisation), model.quantisation.activations
         forward = partial(integer_logits, model.network.graph, *jax.device_put(arrays))

@@ -11,12 +11,14 @@ from runkit.storage.files import replacing
 from runkit.storage.paths import local_path
 from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.vision.inference.classifier import ONNX_FILE
-from skipnet.vision.inference.export import to_onnx
 from skipnet.vision.inference.results import Summary
+from skipnet.vision.loading.onnx_file import load_onnx
+from skipnet.vision.loading.pretrained import EXPORT, load_pretrained
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.pretrained import load_pretrained
+from skipnet.vision.quantisation.export import to_onnx
 
 SYSTEM = "skipnet.vision"
+PICKLES = ".pth", ".pt", ".bin", ".ckpt", ".pkl", ".tar"
 MODEL_FILE, DENSE_FILE = "model.safetensors", "dense.safetensors"
 
 
@@ -77,17 +79,26 @@ class CompressedRun:
         return Model.load(self.directory.path / DENSE_FILE)
 
 
-def load_model(name: str | Path) -> Model:
-    """Reads a pretrained or compressed ResNet, which it downloads if need be.
+def load_model(name: str | Path, preprocessing: str | None = None) -> Model:
+    """Reads a pretrained or compressed CNN, which it downloads if need be.
 
     Args:
-        name: A Hugging Face name, a model's folder, a run, or one of a run's safetensors files.
+        name: A float ONNX file, a Hugging Face name, a model's folder, a run, or one of a run's
+            safetensors files.
+        preprocessing: For an ONNX file: imagenet, signed, unit, bytes, or a TOML file.
 
     Raises:
-        UserError: If it cannot be found, is damaged, or is not a plain ResNet.
+        UserError: If it cannot be found, is damaged, or has an operator that is not supported.
     """
-    if (path := local_path(name)).is_file():
+    suffix = (path := local_path(name)).suffix.lower()
+    if suffix in PICKLES and not path.is_dir():
+        raise UserError(f"{path}: is a pickle, which can run code, so it is not opened; {EXPORT}")
+    if suffix == ".onnx" and not path.is_dir():
+        return load_onnx(path, preprocessing)
+    if preprocessing:
+        raise UserError(f"{name}: has its own preprocessing; drop --preprocessing")
+    if path.is_file():
         return Model.load(path)
     if (path / MANIFEST).is_file():
         return CompressedRun.open(path).model()
-    return Model(*load_pretrained(path))
+    return load_pretrained(path)

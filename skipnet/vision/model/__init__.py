@@ -1,1 +1,1 @@
-"""The ResNet, its quantisation parameters, and the files that hold them."""
+"""The network, its quantisation parameters, and the files that hold them."""

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,13 @@ from runkit.storage.tensor_file import load_tensors, save_tensors
 from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.data.images import Batch, Images, batches
 from skipnet.vision.model.graph import Node
+from skipnet.vision.model.network import ConvNet
 from skipnet.vision.model.quantiser import (
     Quantisation,
     QuantParams,
     fake_quantised,
     rounded_network,
 )
-from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.settings import Budget
 
 BATCH_STEP = 8
@@ -37,18 +37,24 @@ BATCH_STEP = 8
 class Model:
     """A network, its preprocessing and classes, and its scales and zero points if quantised."""
 
-    network: ResNet
+    network: ConvNet
     card: Card
     quantisation: Quantisation | None = None
 
     @property
     def macs(self) -> int:
         """Multiply-accumulates for one image."""
-        places = self.network.graph.positions(self.card.preprocessing.size)
-        return sum(places[name] * weight.size for name, (weight, _) in self.network.arrays.items())
+        sides, arrays = self.network.graph.sides(self.card.preprocessing.size), self.network.arrays
+        return sum(sides[name] ** 2 * weight.size for name, (weight, _) in arrays.items())
 
     def cost(self, budget: Budget) -> int:
         return self.macs if budget == "macs" else self.network.parameters()
+
+    def at(self, size: int) -> "Model":
+        """The same weights, for images of another size."""
+        return replace(
+            self, card=replace(self.card, preprocessing=self.card.preprocessing.at(size))
+        )
 
     def dequantised(self) -> "Model":
         """In float32, with the weights as they were rounded."""
@@ -58,7 +64,13 @@ class Model:
 
     def fingerprint(self) -> str:
         """Of everything that decides its answers."""
-        digest = hashlib.sha256(repr((self.network.graph, as_plain(self.card))).encode())
+        # Without the defaults, so that a field that is added later changes no fingerprint.
+        defaults = Node._field_defaults.items()
+        wiring = [
+            [field for field in node._asdict().items() if field not in defaults]
+            for node in self.network.graph
+        ]
+        digest = hashlib.sha256(repr((wiring, as_plain(self.card))).encode())
         for array in jax.tree.leaves(self._tree):
             digest.update(np.asarray(array).tobytes())
         return digest.hexdigest()[:16]
@@ -93,7 +105,7 @@ class Model:
                 part, name, field = key.split("/")
                 parts.setdefault(part, {}).setdefault(name, {})[field] = array
             convs = {name: (x["weight"], x["bias"]) for name, x in parts["convs"].items()}
-            network = ResNet((Node(*node) for node in description["graph"]), convs)
+            network = ConvNet(map(_node_of, description["graph"]), convs)
             quantisation = _quantisation_of(parts) if "weights" in parts else None
             return cls(network, parse(Card, description["card"], path), quantisation)
         except (KeyError, TypeError, ValueError) as error:
@@ -110,11 +122,18 @@ class Model:
 
 @partial(jax.jit, static_argnums=0)
 def logits_of(
-    preprocessing: Preprocessing, network: ResNet, quantisation: Quantisation | None, pixels: Batch
+    preprocessing: Preprocessing, network: ConvNet, quantisation: Quantisation | None, pixels: Batch
 ) -> Float[Array, "images classes"]:
     """From bytes, in float32, with any quantisation simulated."""
     network, hook = fake_quantised(network, quantisation)
     return network(preprocessing.standardised(jnp.asarray(pixels)), hook)
+
+
+def _node_of(fields: list) -> Node:
+    """Files from before there were other activations hold whether there is a ReLU."""
+    node = Node(*(tuple(x) if isinstance(x, list) else x for x in fields))  # type: ignore[arg-type]
+    was_flag = isinstance(node.activation, bool)
+    return node._replace(activation="relu" if node.activation else None) if was_flag else node
 
 
 def _quantisation_of(parts: dict[str, Any]) -> Quantisation:

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array
 
 from skipnet.vision.model.graph import Node
-from skipnet.vision.model.resnet import Hook, Maps, ResNet, no_hook
+from skipnet.vision.model.network import ConvNet, Hook, Maps, no_hook
+from skipnet.vision.model.operators import response
 
 LARGEST_WEIGHT = 64
 """An x86 CPU without VNNI adds pairs of products in 16 bits, which hold 2 * 255 * 64 at most."""
@@ -63,36 +64,41 @@ class Quantisation(NamedTuple):
     weights: dict[str, QuantParams]
     """With a scale for each output channel."""
     activations: dict[str, QuantParams]
+    """An output that has none stays in float. A few can have a scale for each channel."""
     means: dict[str, Any]
     """Of each convolution's input channels."""
 
-    def bias_params(self, node: Node) -> QuantParams:
-        """Those of the accumulator."""
+    def bias_params(self, node: Node) -> QuantParams | None:
+        """Those of the accumulator, unless the convolution reads floats."""
+        if node.source not in self.activations:
+            return None
         scale = self.activations[node.source].scale * self.weights[node.name].scale
         return QuantParams(scale, 0, -(2**30), 2**30)
 
     def corrected(self, node: Node, bias: Any, rounding: Any) -> Any:
         """The bias takes up the mean effect of the weight's rounding."""
-        return bias - self.means[node.name] @ rounding.sum((0, 1))
+        return bias - response(rounding, self.means[node.name])
 
 
-def fake_quantised(network: ResNet, quantisation: Quantisation | None) -> tuple[ResNet, Hook]:
+def fake_quantised(network: ConvNet, quantisation: Quantisation | None) -> tuple[ConvNet, Hook]:
     """The network with rounded weights, and the hook that rounds its activations."""
     if quantisation is None:
         return network, no_hook
 
     def hook(name: str, maps: Maps) -> Maps:
-        return quantisation.activations[name].fake_quantise(maps)
+        params = quantisation.activations.get(name)
+        return maps if params is None else params.fake_quantise(maps)
 
     arrays = network.arrays
     for node in network.graph.convolutions():
         weight, bias = arrays[node.name]
         rounded = quantisation.weights[node.name].fake_quantise(weight)
         bias = quantisation.corrected(node, bias, rounded - weight)
-        arrays[node.name] = rounded, quantisation.bias_params(node).fake_quantise(bias)
-    return ResNet(network.graph, arrays), hook
+        accumulator = quantisation.bias_params(node)
+        arrays[node.name] = rounded, accumulator.fake_quantise(bias) if accumulator else bias
+    return ConvNet(network.graph, arrays), hook
 
 
 @jax.jit
-def rounded_network(network: ResNet, quantisation: Quantisation) -> ResNet:
+def rounded_network(network: ConvNet, quantisation: Quantisation) -> ConvNet:
     return fake_quantised(network, quantisation)[0]

@@ -1,7 +1,7 @@
 """The saliency of each channel and each block: how much removing it would change the answers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ from scipy.linalg.lapack import dpstrf
 from runkit.cli.console import progress_bar
 from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
+from skipnet.vision.model.channels import channel_groups
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import HEAD, IMAGE, Node
-from skipnet.vision.model.losses import TEMPERATURE, distillation_loss
-from skipnet.vision.model.resnet import Maps, ResNet, apply
+from skipnet.vision.model.graph import Node
+from skipnet.vision.model.losses import TEMPERATURE, distillation_loss, fisher_noise
+from skipnet.vision.model.network import ConvNet, Maps, apply
 
 COMPOUNDING = 2
 """Channels removed together do about this much more harm than the sum of their estimates."""
@@ -39,11 +40,11 @@ class Importance(NamedTuple):
     blocks: Callable[[tuple[str, ...]], dict[str, float]]
     """The saliency of dropping each block, once the given ones are gone."""
 
-    def sparing(self, stage: str, factor: float) -> "Importance":
-        """With the saliencies of one stage's channels and blocks multiplied."""
+    def sparing(self, nodes: Container[str], factor: float) -> "Importance":
+        """With the saliencies of these nodes' channels and blocks multiplied."""
 
         def weight(name: str) -> float:
-            return factor if name.startswith(stage) else 1
+            return factor if name in nodes else 1
 
         return Importance(
             {s: r._replace(saliencies=weight(s) * r.saliencies) for s, r in self.channels.items()},
@@ -51,21 +52,23 @@ class Importance(NamedTuple):
         )
 
 
-def by_magnitude(network: ResNet) -> Importance:
+def by_magnitude(network: ConvNet) -> Importance:
     """A channel's share of the squared weights that write its group."""
-    group_of, arrays = network.graph.channel_groups(), network.arrays
-    norms = {name: np.square(weight).sum((0, 1, 2)) for name, (weight, _) in arrays.items()}
-    totals: dict[str, np.ndarray] = {}
-    for name in arrays.keys() - {HEAD}:
-        totals[group_of[name]] = totals.get(group_of[name], 0) + norms[name]
+    groups = channel_groups(network)
+    norms = {name: np.square(weight).sum((0, 1, 2)) for name, (weight, _) in network.arrays.items()}
+    totals = {group: np.zeros(width) for group, width in groups.widths.items()}
+    for name, norm in norms.items():
+        for group, part in groups.slices(name):
+            totals[group] += norm[part]
     channels = {
         group: Ranking(np.argsort(-total, kind="stable"), -np.sort(-total) / total.sum())
         for group, total in totals.items()
+        if group in groups.units
     }
     # A block's own groups are worth 1 each, beside its share of the stream that it writes to.
     blocks = {
-        block: float(1 + norms[last.name].sum() / totals[group_of[last.name]].sum())
-        for block, last in network.graph.droppable_blocks().items()
+        last: float(1 + norms[last].sum() / totals[groups.parts[last][0]].sum())
+        for last in network.graph.droppable_blocks()
     }
     return Importance(channels, lambda dropped: {b: blocks[b] for b in blocks if b not in dropped})
 
@@ -92,7 +95,7 @@ def _measured_blocks(model: Model, images: Images) -> Callable[[tuple[str, ...]]
 
     @functools.cache
     def logits(dropped: tuple[str, ...]) -> np.ndarray:
-        gates = {last.branch: float(block not in dropped) for block, last in blocks.items()}
+        gates = {nodes[-1].branch: float(block not in dropped) for block, nodes in blocks.items()}
         return np.concatenate([run(gates, batch) for batch in pixels])
 
     @functools.cache
@@ -104,7 +107,7 @@ def _measured_blocks(model: Model, images: Images) -> Callable[[tuple[str, ...]]
 
 @partial(jax.jit, static_argnums=0)
 def _logits_with(
-    preprocessing: Preprocessing, network: ResNet, gates: dict[str, float], pixels: Batch
+    preprocessing: Preprocessing, network: ConvNet, gates: dict[str, float], pixels: Batch
 ) -> Array:
     def hook(name: str, maps: Maps) -> Maps:
         return maps * gates[name] if name in gates else maps
@@ -122,38 +125,32 @@ _add = jax.jit(partial(jax.tree.map, jnp.add), donate_argnums=0)
 
 @partial(jax.jit, static_argnums=0)
 def _statistics(
-    preprocessing: Preprocessing, network: ResNet, pixels: Batch, key: PRNGKeyArray
+    preprocessing: Preprocessing, network: ConvNet, pixels: Batch, key: PRNGKeyArray
 ) -> dict[str, _Statistics]:
     graph, arrays = network.graph.unpooled(), network.arrays
-    group_of, wanted = graph.channel_groups(), ROWS_PER_IMAGE * len(pixels)
-    readers = [node for node in graph.convolutions() if node.source != IMAGE]
+    groups, wanted = channel_groups(network), ROWS_PER_IMAGE * len(pixels)
 
     def gated(gates: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        rows = {}
+        rows: dict[str, Array] = {}
 
-        def step(node: Node, x: Maps, residual: Maps | None) -> Maps:
-            if node in readers:
+        def step(node: Node, x: Maps, other: Maps | None) -> Maps:
+            if node.dense:
                 # A removed channel leaves its mean behind, in the next layer's bias.
                 varying = jax.lax.stop_gradient(x - x.mean((0, 1, 2)))
-                x += gates[group_of[node.source]] * varying
+                x += jnp.concatenate([gates[g] for g in groups.parts[node.source]], -1) * varying
                 flat = varying.reshape(-1, x.shape[-1])
-                rows[group_of[node.source]] = flat[:: max(1, len(flat) // wanted)]
-            return apply(node, arrays.get(node.name), x, residual, dtype=jnp.bfloat16)
+                sample = flat[:: max(1, len(flat) // wanted)]
+                rows.update({group: sample[:, part] for group, part in groups.slices(node.source)})
+            return apply(node, arrays.get(node.name), x, other, dtype=jnp.bfloat16)
 
         return graph.walk(preprocessing.standardised(pixels), step).mean((1, 2)), rows
 
-    closed = {
-        group_of[n.source]: jnp.zeros((len(pixels), 1, 1, arrays[n.name][0].shape[2]))
-        for n in readers
-    }
+    closed = {group: jnp.zeros((len(pixels), 1, 1, n)) for group, n in groups.widths.items()}
     logits, pull_back, rows = jax.vjp(gated, closed, has_aux=True)
-    # Noise whose covariance is the softmax's Fisher matrix.
-    probs = jax.nn.softmax(logits / TEMPERATURE)
-    noise = jnp.sqrt(probs) * jax.random.rademacher(key, logits.shape)
-    (gradients,) = pull_back(noise - probs * noise.sum(-1, keepdims=True))
+    (gradients,) = pull_back(fisher_noise(key, logits / TEMPERATURE))
     return {
-        group: _Statistics(jnp.square(gradient).sum((0, 1, 2)), rows[group].T @ rows[group])
-        for group, gradient in gradients.items()
+        group: _Statistics(jnp.square(gradients[group]).sum((0, 1, 2)), rows[group].T @ rows[group])
+        for group in groups.units
     }
 
 

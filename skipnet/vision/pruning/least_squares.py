@@ -27,13 +27,12 @@ class Rows(NamedTuple):
 
 
 def refit(
-    matrix: Float[np.ndarray, "inputs outputs"], bias: np.ndarray, rows: Rows, relu: bool
+    matrix: Float[np.ndarray, "inputs outputs"], bias: np.ndarray, rows: Rows, floor: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Before a ReLU, any negative value matches a negative target.
+    """The activation is flat below `floor`, so any value there matches a target there.
 
     Plain least squares would spend its freedom on those, and shrink the peaks that get through.
     """
-    floor = np.float32(0 if relu else -np.inf)
     passes, target = rows.target > floor, np.maximum(rows.target, floor)
 
     def errors(given: np.ndarray, part: slice = slice(None)) -> np.ndarray:
@@ -60,7 +59,7 @@ def refit(
     penalty = energy * min(RIDGES, key=held_out_error)
     factor = _factor(gram, penalty)
     change = _solved(factor, slope)
-    for _ in range(ITERATIONS - 1 if relu else 0):
+    for _ in range(ITERATIONS - 1 if floor > -np.inf else 0):
         change += _solved(factor, x.T @ errors(given + x @ change) - penalty[:, None] * change)
     return matrix + change, bias + shift + recentring(given + x @ change) - mean @ change
 

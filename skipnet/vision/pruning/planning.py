@@ -1,16 +1,16 @@
 """Chooses what to remove to meet a budget, and removes it."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
+from skipnet.vision.model.channels import Kept, channel_groups
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import HEAD, IMAGE, Graph
-from skipnet.vision.model.resnet import ResNet
-from skipnet.vision.pruning.importance import Importance
+from skipnet.vision.model.graph import Graph, Node
+from skipnet.vision.model.network import ConvNet
+from skipnet.vision.pruning.importance import Importance, Ranking
 from skipnet.vision.settings import Budget
 
 WIDTH_STEP = 16
@@ -18,65 +18,87 @@ WIDTH_STEP = 16
 
 
 class PruningPlan(NamedTuple):
-    kept: Mapping[str, Int[np.ndarray, " channels"]]
-    """For each channel group; one that is absent keeps all its channels."""
+    kept: Kept
     dropped_blocks: tuple[str, ...] = ()
 
 
 class _Shape(NamedTuple):
-    graph: Graph
     widths: dict[str, int]
     dropped: tuple[str, ...]
 
 
 def least_cost(model: Model, budget: Budget) -> int:
     """With every droppable block gone and every width at its narrowest."""
-    graph, arrays = model.network.graph, model.network.arrays
-    groups = set(graph.channel_groups().values()) - {IMAGE, HEAD}
-    kept = {group: np.arange(min(WIDTH_STEP, len(arrays[group][1]))) for group in groups}
-    smallest = pruned(model.network, PruningPlan(kept, tuple(graph.droppable_blocks())))
-    return Model(smallest, model.card).cost(budget)
+    groups = channel_groups(model.network)
+    kept = {g: np.arange(min(_step(unit), groups.widths[g])) for g, unit in groups.units.items()}
+    plan = PruningPlan(kept, tuple(model.network.graph.droppable_blocks()))
+    return Model(pruned(model.network, plan), model.card).cost(budget)
 
 
 def plan_pruning(model: Model, importance: Importance, budget: Budget, limit: float) -> PruningPlan:
     """Takes the least salient step for its saving, until the cost meets `limit` or none is left."""
-    graph, arrays, rankings = model.network.graph, model.network.arrays, importance.channels
-    group_of, places = graph.channel_groups(), graph.positions(model.card.preprocessing.size)
+    graph, arrays, groups = model.network.graph, model.network.arrays, channel_groups(model.network)
+    sides, blocks = graph.sides(model.card.preprocessing.size), graph.droppable_blocks()
+    rankings = {g: _in_units(importance.channels[g], unit) for g, unit in groups.units.items()}
+
+    def cost_of(node: Node, widths: dict[str, int]) -> int:
+        side, _, inputs, _ = arrays[node.name][0].shape
+        outputs = groups.width(node.name, widths)
+        weights = side**2 * (groups.width(node.source, widths) if node.dense else inputs) * outputs
+        return weights * sides[node.name] ** 2 if budget == "macs" else weights + outputs
 
     def cost(shape: _Shape) -> int:
-        total = 0
-        for node in shape.graph.convolutions():
-            side, _, inputs, outputs = arrays[node.name][0].shape
-            outputs = shape.widths.get(group_of[node.name], outputs)
-            weights = side**2 * shape.widths.get(group_of[node.source], inputs) * outputs
-            total += weights * places[node.name] if budget == "macs" else weights + outputs
-        return total
+        gone = {node.name for block in shape.dropped for node in blocks[block]}
+        return sum(cost_of(n, shape.widths) for n in graph.convolutions() if n.name not in gone)
 
     def steps(shape: _Shape) -> Iterator[tuple[float, _Shape]]:
-        graph, widths, dropped = shape
-        for group in dict.fromkeys(group_of[node.name] for node in graph):
-            if (width := widths.get(group, 0)) > WIDTH_STEP:
-                narrower = (width - 1) // WIDTH_STEP * WIDTH_STEP
+        widths, dropped = shape
+        for group, width in widths.items():
+            if width > (step := _step(groups.units[group])):
+                narrower = (width - 1) // step * step
                 saliency = rankings[group].saliencies[narrower:width].sum()
-                yield saliency, _Shape(graph, widths | {group: narrower}, dropped)
+                yield saliency, _Shape(widths | {group: narrower}, dropped)
         for block, saliency in importance.blocks(dropped).items():
-            yield saliency, _Shape(graph.without_block(block), widths, (*dropped, block))
+            yield saliency, _Shape(widths, (*dropped, block))
 
-    shape = _Shape(graph, {group: len(r.order) for group, r in rankings.items()}, ())
-    while (now := cost(shape)) > limit and (options := list(steps(shape))):
+    shape = _Shape({group: groups.widths[group] for group in rankings}, ())
+    while (now := cost(shape)) > limit:
         # What a step saves beyond the limit is worth nothing.
-        shape = min(options, key=lambda o: o[0] / (now - max(cost(o[1]), limit)))[1]
+        savings = [(saliency, now - max(cost(to), limit), to) for saliency, to in steps(shape)]
+        if not (useful := [option for option in savings if option[1] > 0]):
+            break
+        shape = min(useful, key=lambda option: option[0] / option[1])[2]
     kept = {group: np.sort(rankings[group].order[:width]) for group, width in shape.widths.items()}
     return PruningPlan(kept, shape.dropped)
 
 
-def pruned(network: ResNet, plan: PruningPlan) -> ResNet:
+def pruned(network: ConvNet, plan: PruningPlan) -> ConvNet:
     """A smaller network, whose outputs are those of masking what the plan removes."""
-    group_of, arrays = network.graph.channel_groups(), network.arrays
-    graph = functools.reduce(Graph.without_block, plan.dropped_blocks, network.graph)
+    groups, arrays, blocks = (
+        channel_groups(network),
+        network.arrays,
+        network.graph.droppable_blocks(),
+    )
+    dropped = (blocks[name] for name in plan.dropped_blocks)
+    graph = functools.reduce(Graph.without_block, dropped, network.graph)
     for node in graph.convolutions():
         weight, bias = map(np.asarray, arrays[node.name])
-        inputs = plan.kept.get(group_of[node.source], slice(None))
-        outputs = plan.kept.get(group_of[node.name], slice(None))
+        inputs = slice(None) if node.grouped else groups.kept_of(node.source, plan.kept)
+        outputs = groups.kept_of(node.name, plan.kept)
         arrays[node.name] = weight[:, :, inputs][..., outputs], bias[outputs]
-    return ResNet(graph, arrays)
+    return ConvNet(graph, arrays)
+
+
+def _step(unit: int) -> int:
+    return -(-WIDTH_STEP // unit) * unit
+
+
+def _in_units(ranking: Ranking, unit: int) -> Ranking:
+    """With each run of `unit` adjacent channels ranked as one."""
+    if unit == 1:
+        return ranking
+    totals = np.bincount(ranking.order // unit, ranking.saliencies)
+    order = np.argsort(-totals, kind="stable")
+    return Ranking(
+        (unit * order[:, None] + np.arange(unit)).ravel(), totals[order].repeat(unit) / unit
+    )

@@ -14,26 +14,29 @@ import numpy as np
 
 from runkit.cli.console import progress_bar
 from skipnet.vision.data.images import Images
+from skipnet.vision.model.channels import channel_groups
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import IMAGE, Graph, Node
-from skipnet.vision.model.resnet import Maps, ResNet, apply
+from skipnet.vision.model.graph import IMAGE, Activation, Graph, Node
+from skipnet.vision.model.network import ConvNet, Maps, apply
+from skipnet.vision.model.operators import ACTIVATIONS, RESPONSIVE
 from skipnet.vision.pruning.least_squares import Rows, refit
 from skipnet.vision.pruning.planning import PruningPlan, pruned
 
 MOST_ROWS, ROWS_PER_INPUT = 24_000, 64
 """Positions on which a layer is fitted."""
 STORED = jnp.bfloat16
+_POINTWISE = Node("", "")
 type Inputs = list[tuple[Maps, Maps | None]]
 
 
-def reconstructed(model: Model, plan: PruningPlan, images: Images, spared: Container) -> ResNet:
+def reconstructed(model: Model, plan: PruningPlan, images: Images, spared: Container) -> ConvNet:
     """A layer in `spared` is refitted only if it has lost inputs."""
     smaller = pruned(model.network, plan)
     old, new = model.network.arrays, smaller.arrays
     standardised = jax.jit(lambda x: model.card.preprocessing.standardised(x).astype(STORED))
     inputs = [standardised(pixels) for pixels in model.padded_batches(images)]
     before, after = _Pass(model.network.graph, inputs), _Pass(smaller.graph, inputs)
-    group_of, changed = before.graph.channel_groups(), False
+    groups, changed = channel_groups(model.network), False
     remaining = {node.name: node for node in after.graph}
 
     for node in progress_bar(before.graph, desc="reconstructing"):
@@ -42,12 +45,12 @@ def reconstructed(model: Model, plan: PruningPlan, images: Images, spared: Conta
         changed = changed or narrowed or own is None
         sums = before.sums(node, arrays)
         if own is not None:
-            if narrowed or (changed and arrays is not None and node.name not in spared):
-                kept = plan.kept.get(group_of[node.name], np.arange(len(arrays[1])))
+            if narrowed or (changed and node.dense and node.name not in spared):
+                kept = groups.kept_of(node.name, plan.kept)
                 new[own.name] = _refitted(own, new[own.name], after.inputs(own), sums, kept)
             after.advance(own, after.sums(own, jax.device_put(new.get(own.name))))
         before.advance(node, sums)
-    return ResNet(smaller.graph, new)
+    return ConvNet(smaller.graph, new)
 
 
 class _Pass:
@@ -58,26 +61,29 @@ class _Pass:
 
     def inputs(self, node: Node) -> Inputs:
         sources = self._values[node.source]
-        residuals = self._values[node.residual] if node.residual else [None] * len(sources)
-        return list(zip(sources, residuals, strict=True))
+        others = self._values[node.other] if node.other else [None] * len(sources)
+        return list(zip(sources, others, strict=True))
 
     def sums(self, node: Node, arrays: tuple | None) -> list[Maps]:
-        """The node's outputs before its ReLU. Inputs that are needed no more are freed."""
+        """The node's outputs before its activation. Inputs that are needed no more are freed."""
         inputs, needed = self.inputs(node)[::-1], self.graph.needed_after(self.graph.index(node))
         self._values = {name: maps for name, maps in self._values.items() if name in needed}
-        kind = Node("", "", node.op, node.stride)  # Nodes that differ only in name share a program.
+        # Nodes that differ only in their names share a program.
+        kind = node._replace(name="", source="", other=None, activation=None)
         return [_sum(kind, arrays, *inputs.pop()).block_until_ready() for _ in range(len(inputs))]
 
     def advance(self, node: Node, sums: list[Maps]) -> None:
-        self._values[node.name] = [_relu(maps) for maps in sums] if node.relu else sums
+        self._values[node.name] = [_activated(node.activation, maps) for maps in sums]
 
 
-_relu = jax.jit(jax.nn.relu, donate_argnums=0)
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def _activated(activation: Activation | None, sums: Maps) -> Maps:
+    return ACTIVATIONS[activation](sums)
 
 
 @partial(jax.jit, static_argnums=0)
-def _sum(node: Node, arrays: tuple | None, x: Maps, residual: Maps | None) -> Maps:
-    return apply(node, arrays, x, residual, dtype=STORED).astype(STORED)
+def _sum(node: Node, arrays: tuple | None, x: Maps, other: Maps | None) -> Maps:
+    return apply(node, arrays, x, other, dtype=STORED).astype(STORED)
 
 
 def _refitted(
@@ -90,28 +96,28 @@ def _refitted(
     chosen = (np.sort(rng.permutation(math.prod(shape))[:count]) for _ in inputs)
     places = [np.unravel_index(flat, shape) for flat in chosen]
 
-    def gathered(batches: Iterable, side: int = 1, stride: int = 1) -> np.ndarray:
+    def gathered(batches: Iterable, side: int = 1, reader: Node = _POINTWISE) -> np.ndarray:
         pairs = zip(batches, places, strict=True)
-        parts = [_windows_at(np.asarray(x), at, side, stride) for x, at in pairs]
+        parts = [_windows_at(np.asarray(x), at, side, reader) for x, at in pairs]
         return np.concatenate(parts).astype(np.float32)
 
     sources, residuals = zip(*inputs, strict=True)
     rows = Rows(
-        gathered(sources, len(weight), node.stride),
-        gathered(residuals) if node.residual else 0,
+        gathered(sources, len(weight), node),
+        gathered(residuals) if node.other else 0,
         gathered(targets).take(kept, axis=1),
     )
-    matrix, bias = refit(matrix, bias, rows, node.relu)
+    matrix, bias = refit(matrix, bias, rows, RESPONSIVE[node.activation][0])
     return matrix.reshape(weight.shape), bias
 
 
 def _windows_at(
-    maps: np.ndarray, places: tuple[np.ndarray, ...], side: int, stride: int
+    maps: np.ndarray, places: tuple[np.ndarray, ...], side: int, node: Node
 ) -> np.ndarray:
     """The kernel's inputs for a few output positions, without making those of the others."""
     image, top, left = (index[:, None, None] for index in places)
-    offsets = np.arange(side) - side // 2
-    y, x = top * stride + offsets[:, None], left * stride + offsets
+    offsets = np.arange(side) - node.margins(side)[0]
+    y, x = top * node.stride + offsets[:, None], left * node.stride + offsets
     windows = maps[image, y % maps.shape[1], x % maps.shape[2]]
     windows[(y < 0) | (y >= maps.shape[1]) | (x < 0) | (x >= maps.shape[2])] = 0
     return windows.reshape(len(windows), -1)

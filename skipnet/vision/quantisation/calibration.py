@@ -11,17 +11,21 @@ import numpy as np
 from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import FEATURES, HEAD, IMAGE
+from skipnet.vision.model.graph import FEATURES, HEAD, IMAGE, STEM
+from skipnet.vision.model.network import ConvNet, Maps
+from skipnet.vision.model.operators import RESPONSIVE
 from skipnet.vision.model.quantiser import Quantisation, QuantParams
-from skipnet.vision.model.resnet import Maps, ResNet
+from skipnet.vision.quantisation.rescue import absorbable, rescued
 
 SAMPLED_VALUES = 1024
 """Of each output, for each image."""
 BINS = 2048
 RANGE_SHARES = np.geomspace(1, 0.02, 80)
 WEIGHT_SHARES = np.linspace(1, 0.3, 11, dtype=np.float32)
-ALWAYS_8_BITS = frozenset((IMAGE, "stem", "pool", FEATURES, HEAD))
+ALWAYS_8_BITS = frozenset((IMAGE, STEM, f"{STEM}.sum", FEATURES, HEAD))
 """Small, and the most sensitive."""
+HEADROOM, FINEST_SCALE = 1.5, 1 / 64
+"""For a channel's own scale: other images can excite it more than the calibration images did."""
 LARGEST_BIAS = 2**23
 """In integer units: exact in float32, and far from overflowing an accumulator."""
 
@@ -49,20 +53,45 @@ def calibrate(
     model: Model, images: Images, bits: Mapping[str, int], activation_bits: int
 ) -> Quantisation:
     """`bits` names the convolutions whose weights have under 8."""
-    observed, arrays = observe(model, images), model.network.arrays
+    graph, arrays, held_out = model.network.graph, model.network.arrays, None
+    if activation_bits == 8 and any(node.grouped for node in graph):
+        # On the images that a range came from, it would never clip.
+        held_out, images = map(
+            images.take, np.split(np.arange(len(images)), [len(images) // 4 or 1])
+        )
+    observed = observe(model, images)
+    # Nothing is lost by clipping what an activation would flatten.
+    limits = {node.sum: RESPONSIVE[node.activation] for node in graph}
+    for name, ends in limits.items():
+        sample, _, extremes, *_ = seen = observed[name]
+        observed[name] = seen._replace(sample=sample.clip(*ends), extremes=extremes.clip(*ends))
     activations = {
         name: activation_params(seen, 8 if name in ALWAYS_8_BITS else activation_bits)
         for name, seen in observed.items()
     }
-    # A maximum picks one of its integers, so it needs no scale of its own.
-    activations["pool"] = activations["stem"]
     # Clipping a logit could tie the two that matter.
     low, high = _range_of(observed[HEAD])
     activations[HEAD] = QuantParams.over(low, high + (high - low) / 8, 8)
+    if held_out:
+        choices = {
+            name: [params, QuantParams.over(*_range_of(observed[name]), 8)]
+            for name, params in activations.items()
+        }
+        for name in absorbable(model.network):
+            choices[name].append(per_channel(observed[name], limits.get(name, RESPONSIVE[None])))
+        activations = rescued(model, choices, held_out)
+    for node in graph:
+        if node.op == "max_pool" and node.activation is None:
+            # A maximum picks one of its integers, so it needs no scale of its own.
+            activations.pop(node.name, None)
+            activations |= (
+                {node.name: activations[node.source]} if node.source in activations else {}
+            )
     weights, means = {}, {}
-    for node in model.network.graph.convolutions():
+    for node in graph.convolutions():
         weight, bias = map(np.asarray, arrays[node.name])
-        floor = np.abs(bias) / (activations[node.source].scale * LARGEST_BIAS)
+        source = activations.get(node.source)
+        floor = np.abs(bias) / (source.scale * LARGEST_BIAS) if source else 0
         weights[node.name] = weight_params(weight, bits.get(node.name, 8), floor)
         means[node.name] = observed[node.source].mean.mean(0)
     return Quantisation(weights, activations, means)
@@ -98,12 +127,27 @@ def activation_params(seen: Statistics, bits: int) -> QuantParams:
     return QuantParams.over(*best, bits)
 
 
+def per_channel(seen: Statistics, limits: tuple[float, float]) -> QuantParams:
+    """A scale for each channel, and the shared zero point that makes them finest."""
+    extremes = np.clip(HEADROOM * seen.extremes.reshape(-1, seen.extremes.shape[-1]), *limits)
+    low, high = extremes.min(0, initial=0), extremes.max(0, initial=1e-6)
+
+    def scales(zero: int) -> np.ndarray:
+        needed = np.maximum(-low / max(zero, 1), high / (255 - zero))
+        return np.maximum(needed, needed.max() * FINEST_SCALE)
+
+    zero = min(range(8, 248, 8), key=lambda zero: np.log(scales(zero)).sum()) if low.any() else 0
+    return QuantParams(*map(np.float32, (scales(zero), zero, 0, 255)))
+
+
 def _range_of(seen: Statistics) -> tuple[float, float]:
     return min(seen.extremes.min(), 0), max(seen.extremes.max(), 1e-6)
 
 
 @partial(jax.jit, static_argnums=0)
-def _observe(preprocessing: Preprocessing, network: ResNet, pixels: Batch) -> dict[str, Statistics]:
+def _observe(
+    preprocessing: Preprocessing, network: ConvNet, pixels: Batch
+) -> dict[str, Statistics]:
     found, count = {}, SAMPLED_VALUES * len(pixels)
 
     def note(name: str, maps: Maps) -> Maps:

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Float
 
 from skipnet.vision.model.graph import IMAGE
+from skipnet.vision.model.network import ConvNet
 from skipnet.vision.model.quantiser import Quantisation, QuantParams
-from skipnet.vision.model.resnet import ResNet
 
 PIXEL_CORRELATION, MAP_CORRELATION = 0.9, 0.6
 """Between neighbours in an image, and in a layer's output."""
@@ -17,7 +17,7 @@ PIXEL_CORRELATION, MAP_CORRELATION = 0.9, 0.6
 type Weight = Float[np.ndarray, "side side inputs outputs"]
 
 
-def with_compensated_rounding(network: ResNet, quantisation: Quantisation) -> ResNet:
+def with_compensated_rounding(network: ConvNet, quantisation: Quantisation) -> ConvNet:
     """Its 8-bit filters are rounded. Narrower ones are left for training to round."""
     arrays = network.arrays
     for node in network.graph.convolutions():
@@ -26,7 +26,7 @@ def with_compensated_rounding(network: ResNet, quantisation: Quantisation) -> Re
             correlation = PIXEL_CORRELATION if node.source == IMAGE else MAP_CORRELATION
             rounded = compensated(weight, params, correlation)
             arrays[node.name] = rounded, quantisation.corrected(node, bias, rounded - weight)
-    return ResNet(network.graph, arrays)
+    return ConvNet(network.graph, arrays)
 
 
 def compensated(weight: Weight, params: QuantParams, correlation: float) -> Weight:

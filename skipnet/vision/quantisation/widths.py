@@ -7,8 +7,8 @@ from runkit.cli.console import progress_bar
 from skipnet.vision.data.images import Images
 from skipnet.vision.model.checkpoint import Model, logits_of
 from skipnet.vision.model.losses import distillation_loss
+from skipnet.vision.model.network import ConvNet
 from skipnet.vision.model.quantiser import rounded_network
-from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.quantisation.calibration import ALWAYS_8_BITS, calibrate
 
 SENSITIVITY_IMAGES = 24
@@ -38,7 +38,7 @@ def sensitivities(model: Model, images: Images, bits: int) -> dict[str, float]:
     quantisation, pixels = calibrate(model, images, widths, 8), list(model.padded_batches(images))
 
     def logits(changed: dict) -> np.ndarray:
-        network = ResNet(model.network.graph, arrays | changed)
+        network = ConvNet(model.network.graph, arrays | changed)
         return np.concatenate([logits_of(preprocessing, network, None, x) for x in pixels])
 
     exact, rounded = logits({}), rounded_network(model.network, quantisation).arrays

@@ -16,9 +16,9 @@ from skipnet.vision.data.images import Images
 from skipnet.vision.data.reading import read_images
 from skipnet.vision.inference.classifier import BATCH_SIZE, ONNX_FILE, Classifier
 from skipnet.vision.inference.evaluation import accuracy, images_per_second
-from skipnet.vision.inference.export import to_onnx
 from skipnet.vision.inference.results import Report, ReportRow, Summary
 from skipnet.vision.inference.runs import CompressedRun
+from skipnet.vision.quantisation.export import to_onnx
 from skipnet.vision.report.memory import memory_megabytes
 
 TIMING_ROUNDS = 6

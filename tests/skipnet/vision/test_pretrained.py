@@ -14,7 +14,7 @@ from skipnet.vision.api import Classifier, evaluate, load_model, to_onnx
 from skipnet.vision.card import wordnet_ids
 from skipnet.vision.data.images import batches
 from skipnet.vision.data.reading import read_images
-from skipnet.vision.model.resnet import ResNet
+from skipnet.vision.model.network import ConvNet
 from tests.skipnet.vision.small import random_images, save_resnet
 
 
@@ -32,7 +32,7 @@ def torch_logits(model, images):
 )
 def test_logits_match_transformers(settings, tmp_path):
     oracle, images = save_resnet(tmp_path, **settings), random_images(size=37)
-    logits = jax.jit(ResNet.__call__)(load_model(tmp_path).network, images)
+    logits = jax.jit(ConvNet.__call__)(load_model(tmp_path).network, images)
     np.testing.assert_allclose(logits, torch_logits(oracle, images), atol=1e-4)
 
 
@@ -48,7 +48,7 @@ def test_resnet_50_matches_transformers_from_file_to_logits(imagenet):
     ours = preprocessing.standardised(next(batches(files, preprocessing, 8)))
     np.testing.assert_allclose(ours, images, atol=1e-5)
     expected = torch_logits(oracle, images)
-    np.testing.assert_allclose(jax.jit(ResNet.__call__)(model.network, ours), expected, atol=1e-3)
+    np.testing.assert_allclose(jax.jit(ConvNet.__call__)(model.network, ours), expected, atol=1e-3)
     np.testing.assert_allclose(
         Classifier.of_onnx(to_onnx(model)).logits(files), expected, atol=1e-3
     )

@@ -5,7 +5,8 @@ from sklearn.linear_model import LinearRegression, RidgeCV
 
 from skipnet.vision.api import Model
 from skipnet.vision.compression.head import PENALTIES, ridge
-from skipnet.vision.model.resnet import ResNet
+from skipnet.vision.model.channels import channel_groups
+from skipnet.vision.model.network import ConvNet
 from skipnet.vision.pruning.importance import by_fisher, by_magnitude
 from skipnet.vision.pruning.least_squares import Rows, refit
 from skipnet.vision.pruning.planning import PruningPlan, least_cost, plan_pruning, pruned
@@ -13,14 +14,14 @@ from skipnet.vision.pruning.reconstruction import reconstructed
 from tests.skipnet.vision.small import random_images
 
 
-@pytest.mark.parametrize("dropped", [(), ("stage1.1",)])
+@pytest.mark.parametrize("dropped", [(), ("stage1.1.conv3",)])
 def test_removing_channels_gives_the_outputs_of_masking_them(resnet, dropped):
     network, rng = resnet.network, np.random.default_rng(len(dropped))
-    group_of = network.graph.channel_groups()
+    group_of = {name: group for name, (group,) in channel_groups(network).parts.items()}
     masks = {
         group: rng.random(len(r.order)) < 0.6 for group, r in by_magnitude(network).channels.items()
     }
-    silenced = {network.graph.droppable_blocks()[block].branch for block in dropped}
+    silenced = {network.graph.droppable_blocks()[block][-1].branch for block in dropped}
 
     def masked(name, maps):
         return 0 * maps if name in silenced else maps * masks.get(group_of.get(name), 1)
@@ -57,11 +58,14 @@ def test_copied_channels_are_found_and_reconstruction_restores_them(resnet, colo
     arrays[name] = tuple(
         np.concatenate([x[..., :16], 3 * x[..., :16]], axis=-1) for x in arrays[name]
     )
-    model = Model(ResNet(resnet.network.graph, arrays), resnet.card)
+    model = Model(ConvNet(resnet.network.graph, arrays), resnet.card)
     importance = by_fisher(model, colour_images, seed=0)
     order, saliencies = importance.channels[name]
     assert saliencies[16:].sum() < 1e-3 * saliencies[:16].sum()
-    assert list(importance.blocks(())) == ["stage1.1"] and importance.blocks(())["stage1.1"] > 0
+    assert (
+        list(importance.blocks(())) == ["stage1.1.conv3"]
+        and importance.blocks(())["stage1.1.conv3"] > 0
+    )
 
     plan, exact = PruningPlan({name: np.sort(order[:16])}), model.logits(colour_images)
     networks = pruned(model.network, plan), reconstructed(model, plan, colour_images, ())
@@ -78,7 +82,9 @@ def test_with_many_rows_a_refit_is_least_squares():
     )
     target = x @ matrix + residual + rng.normal(size=residual.shape).astype(np.float32)
     oracle = LinearRegression().fit(x, target - residual)
-    fitted, bias = refit(0 * matrix, np.zeros(3, np.float32), Rows(x, residual, target), relu=False)
+    fitted, bias = refit(
+        0 * matrix, np.zeros(3, np.float32), Rows(x, residual, target), floor=-np.inf
+    )
     np.testing.assert_allclose(x @ fitted + bias, oracle.predict(x), atol=0.15)
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from skipnet.vision.api import Classifier, Model, in_jax, to_onnx
+from skipnet.vision.model.network import ConvNet
 from skipnet.vision.model.quantiser import QuantParams
-from skipnet.vision.model.resnet import ResNet
 from skipnet.vision.quantisation.calibration import (
     Statistics,
     activation_params,
@@ -125,7 +125,7 @@ def test_8_bits_are_close_to_float_even_with_a_dead_filter_and_4_bits_are_half_t
         weight * np.where(np.arange(32) < 8, np.float32(1e-12), 1),
         np.abs(bias),
     )
-    model = Model(ResNet(resnet.network.graph, arrays), resnet.card)
+    model = Model(ConvNet(resnet.network.graph, arrays), resnet.card)
     eight, four = (to_onnx(quantised(model, colour_images, bits)) for bits in (8, 4))
     exact = model.logits(colour_images)
     assert (

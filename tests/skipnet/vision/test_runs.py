@@ -20,7 +20,7 @@ from skipnet.vision.api import (
 from skipnet.vision.compression.head import LinearProbe
 from skipnet.vision.compression.strategies import Compression
 from skipnet.vision.inference.results import CompressResult, Report
-from skipnet.vision.model.resnet import ResNet
+from skipnet.vision.model.network import ConvNet
 from tests.helpers import ROOT, command
 
 pytestmark = pytest.mark.xdist_group("vision")
@@ -152,7 +152,7 @@ def test_a_lost_onnx_file_is_written_again(finished, settings, colours, copy, da
 
 
 def test_a_run_from_before_val_was_recorded_keeps_its_figures(finished, settings, colours, copy):
-    new = "whole_model_fingerprint", "judge_fingerprint"
+    new = "network_fingerprint", "judge_fingerprint"
     rewrite(copy / "run.json", lambda run: [run["description"].pop(key) for key in new])
     rewrite(copy / "run.json", lambda run: run["description"]["settings"].pop("batch_size"))
     rewrite(
@@ -172,9 +172,9 @@ def test_another_middle_layer_or_judge_is_another_run(resnet, colours, tmp_path,
         judge = with_swapped_val(colours, tmp_path / "data")
         compress(settings, colours, tmp_path / "run", judge=judge)
     weight, bias = (arrays := resnet.network.arrays)["stage1.0.conv2"]
-    network = ResNet(resnet.network.graph, arrays | {"stage1.0.conv2": (-weight, bias)})
+    network = ConvNet(resnet.network.graph, arrays | {"stage1.0.conv2": (-weight, bias)})
     replace(resnet, network=network).save(tmp_path / "model")
-    with pytest.raises(UserError, match=r"a different run .whole_model_fingerprint"):
+    with pytest.raises(UserError, match=r"a different run .network_fingerprint"):
         compress(settings, colours, tmp_path / "run", judge=colours)
 
 

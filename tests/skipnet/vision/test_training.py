@@ -16,7 +16,8 @@ from skipnet.vision.compression.training import (
     rounding_error,
     train,
 )
-from skipnet.vision.model.resnet import max_pool
+from skipnet.vision.model.graph import Node
+from skipnet.vision.model.operators import max_pool
 from skipnet.vision.pruning.planning import PruningPlan, pruned
 from skipnet.vision.quantisation.calibration import calibrate
 from skipnet.vision.quantisation.widths import uniform_widths
@@ -25,7 +26,7 @@ from tests.skipnet.vision.small import SIZE
 
 @pytest.fixture(scope="module")
 def student(resnet, colour_images):
-    model = Model(pruned(resnet.network, PruningPlan({}, ("stage1.1",))), resnet.card)
+    model = Model(pruned(resnet.network, PruningPlan({}, ("stage1.1.conv3",))), resnet.card)
     return replace(model, quantisation=calibrate(model, colour_images, uniform_widths(model, 4), 8))
 
 
@@ -99,6 +100,6 @@ def test_on_accelerators_pooling_is_native(monkeypatch, dtype, lowest):
     x = np.random.default_rng(0).integers(lowest, 128, (2, 7, 8, 3)).astype(dtype)
     expected = scipy.ndimage.maximum_filter(np.float32(x), (1, 3, 3, 1))[:, ::2, ::2]
     monkeypatch.setenv("RUNKIT_BACKEND", "accelerator")
-    pool = jax.jit(lambda x: max_pool(x))
+    pool = jax.jit(lambda x: max_pool(x, Node("", "", "max_pool", 2)))
     np.testing.assert_array_equal(np.float32(pool(x)), expected)
     assert "reduce_window" in pool.lower(x).as_text()

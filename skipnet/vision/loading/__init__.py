@@ -1,0 +1,1 @@
+"""Pretrained CNNs, from checkpoints and from ONNX files."""
