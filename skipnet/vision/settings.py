@@ -1,7 +1,7 @@
 """What a user can choose about compression. Importing this does not import JAX."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Final, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
@@ -10,7 +10,7 @@ from skipnet.vision.card import Side
 
 Budget = Literal["macs", "parameters"]
 Bits = Literal[2, 3, 4, 5, 6, 7, 8]
-FLOAT_BITS = 32
+FLOAT_BITS: Final = 32
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from runkit.settings import part_of
 from skipnet.vision.inference.results import CompressResult, Figures
 from skipnet.vision.settings import CompressSettings
 
+SLOWER = 0.8
 _SHOWN = ("top1", "top5", "macs", "megabytes", "images_per_second")
 
 
@@ -43,6 +44,8 @@ def describe(result: CompressResult) -> str:
     rows["compressed"] = result
     keys = [key for key in _SHOWN if key in result]
     lines = [table({name: {key: row.get(key) for key in keys} for name, row in rows.items()})]
+    if result["images_per_second"] < SLOWER * result["dense"]["images_per_second"]:
+        lines.append("it is smaller but slower on this machine; for speed, give --speed-up instead")
     if "agreement" in result and "top1" not in result:
         lines.append(f"it gives the same answer on {result['agreement']:.1f}% of val/")
     if "loss" in result:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from runkit.cli.console import say
@@ -38,6 +38,8 @@ class Compression:
         steps = self.steps
         target = Target(steps, steps.calibrated("dense_calibrated", steps.dense).quantisation)
         choice = steps.stages.measured("choice", target.choose, val=False)
+        if not choice["quantised"]:
+            steps.settings, target.like = replace(steps.settings, bits=FLOAT_BITS), None
         say("taking {image_size} pixels, and pruning {share:.0%}".format(**choice))
         steps.dense = steps.dense.at(choice["image_size"])
         model = self._rounds(share := choice["share"])

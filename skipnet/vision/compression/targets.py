@@ -1,7 +1,7 @@
 """Meets a speed or a size, with the image size and the pruning that lose least."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -32,6 +32,7 @@ class Choice(TypedDict):
     image_size: int
     share: float
     """Of the dense model's cost at that size."""
+    quantised: bool
 
 
 class _Trial(NamedTuple):
@@ -50,6 +51,9 @@ class Target:
 
     def choose(self) -> Choice:
         """Raises a `UserError` if even the smallest model misses the target."""
+        if self.like and self.steps.settings.speed_up and self._is_faster_in_float():
+            say("this model is slower in int8 on this machine, so it stays in float32")
+            self.like = None
         trials: list[_Trial] = []
         for dense in map(self.steps.dense.at, self._sizes()):
             if (share := self._least_share(dense)) is not None:
@@ -65,7 +69,8 @@ class Target:
         # As the image grows, the loss falls and then rises. The least pruned are quickest to try.
         while trials and self._loss(best) > self._loss(trials[-1]):
             best = trials.pop()
-        return {"image_size": best.dense.card.preprocessing.size, "share": best.share}
+        size = best.dense.card.preprocessing.size
+        return {"image_size": size, "share": best.share, "quantised": self.like is not None}
 
     def reached(self, model: Model) -> float:
         """The share of the target that the model would reach once it is quantised."""
@@ -80,6 +85,10 @@ class Target:
         budget = self.steps.settings.budget
         most = 1 - least_cost(dense, budget) / dense.cost(budget)
         return min(most, 1 - (1 - share) * reached / MARGIN) if share < most else None
+
+    def _is_faster_in_float(self) -> bool:
+        dense = self.steps.dense
+        return replace(self, like=None).reached(dense) > self.reached(dense)
 
     def _sizes(self) -> list[int]:
         settings, dense = self.steps.settings, self.steps.dense

@@ -18,6 +18,7 @@ from skipnet.vision.quantisation.integer import integer_convs
 OPSET, IR_VERSION = 21, 10
 """The first with 4-bit tensors."""
 LOGITS = "logits"
+_SELF_GATED = "silu", "hard_swish"
 _OPERATORS = {
     "add": "Add",
     "gate": "Mul",
@@ -66,6 +67,11 @@ class _Writer:
         y = self._operator(node, x, other)
         if node.activation in CLIPPING and node.name in self._activations:
             return self.quantised(node.name, y)  # The ends of the range are the activation.
+        ends = [self._activations.get(name) for name in (node.sum, node.name)]
+        if node.activation in _SELF_GATED and all(end and not np.ndim(end.scale) for end in ends):
+            return self.quantised(
+                node.name, self._gated_in_bytes(node, self.quantised(node.sum, y))
+            )
         if node.sum != node.name:
             y = self._scaled(self.quantised(node.sum, y), self._spread(node.sum))
         y = self._scaled(self._activated(node.activation, y), 1 / self._spread(node.name))
@@ -111,6 +117,16 @@ class _Writer:
                 return self._add("HardSigmoid", x, alpha=1 / 6)
         return self._add(_OPERATORS[activation], x)
 
+    def _gated_in_bytes(self, node: Node, x: str) -> str:
+        """With the gate rounded too, a runtime needs no floats. That adds an error of 0.2% of x."""
+        step, zero = np.float32(1 / 255), np.uint8(0)
+        if node.activation == "silu":
+            gate = self._add("QuantizeLinear", self._add("Sigmoid", x), step, zero)
+        else:
+            three = self._add("DequantizeLinear", np.uint8([1]), np.float32(3), zero)
+            gate = self._add("QuantizeLinear", self._add("Add", x, three), 6 * step, zero)
+        return self._add("Mul", x, self._add("DequantizeLinear", gate, step, zero))
+
     def _spread(self, name: str) -> Any:
         """Each channel's scale, as a share of the largest."""
         params = self._activations.get(name)
@@ -129,15 +145,20 @@ class _Writer:
         if params.bits <= 4:
             # A runtime folds the cast when it loads the file, and then finds an int8 convolution.
             stored = self._add("Cast", stored.astype(ml_dtypes.int4), to=TensorProto.INT8)
+        scale = np.asarray(params.scale * self._spread(node.source) / spread)
+        if not self._activations.keys() >= {node.source, node.branch}:
+            # It runs in float. A runtime folds these two as it loads, but not a DequantizeLinear.
+            widened = self._add("Cast", stored, to=TensorProto.FLOAT)
+            weight = self._add("Mul", widened, scale[:, None, None, None])
+            return weight, np.float32(bias * unit / spread)
         zeros: np.ndarray = np.zeros(len(bias), np.int8)
         if params.high > LARGEST_WEIGHT:
             # From an earlier release. The kernels for unsigned weights are slower, but exact.
             stored, zeros = ((x.astype(np.int16) + 128).astype(np.uint8) for x in (stored, zeros))
-        scale = np.asarray(params.scale * self._spread(node.source) / spread)
-        weight = self._add("DequantizeLinear", stored, scale, zeros, axis=0)
-        if node.source not in self._activations:
-            return weight, bias * unit / spread
-        return weight, self._add("DequantizeLinear", bias, unit / spread, axis=0)
+        return (
+            self._add("DequantizeLinear", stored, scale, zeros, axis=0),
+            self._add("DequantizeLinear", bias, unit / spread, axis=0),
+        )
 
     def _add(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """An input is a name, or an array to store."""
