@@ -1,14 +1,16 @@
 """Whether a model keeps its head, and a new one, fitted in closed form to its features."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from runkit.errors import UserError
-from skipnet.vision.data.images import Images
+from skipnet.vision.card import Preprocessing
+from skipnet.vision.data.images import Batch, Images
 from skipnet.vision.inference.matching import is_sized_for, match_outputs, renamed, skill
 from skipnet.vision.inference.results import Head
 from skipnet.vision.model.checkpoint import Model
@@ -46,7 +48,8 @@ class LinearProbe:
         if self.images.known_to(self.model.card):
             return {"kept": not new_head, "outputs": None}
         weight, bias = map(np.asarray, self.model.network.arrays[HEAD])
-        match = match_outputs(self._features @ weight[0, 0] + bias, self._sample, self.model.card)
+        logits = self._features @ weight.reshape(-1, len(bias)) + bias
+        match = match_outputs(logits, self._sample, self.model.card)
         if match is None:
             if new_head is False:
                 raise UserError(
@@ -63,7 +66,8 @@ class LinearProbe:
     def with_new_head(self) -> Model:
         """The model with one output for each of these classes."""
         network, (weight, bias, _) = self.model.network, self._fit
-        head = {HEAD: (weight[None, None].astype(np.float32), bias.astype(np.float32))}
+        weight = weight.reshape(*network.arrays[HEAD][0].shape[:3], -1)
+        head = {HEAD: (weight.astype(np.float32), bias.astype(np.float32))}
         card = replace(self.model.card, classes=self.images.classes, imagenet=False)
         return Model(ConvNet(network.graph, network.arrays | head), card)
 
@@ -74,8 +78,12 @@ class LinearProbe:
 
     @cached_property
     def _features(self) -> Float[np.ndarray, "images features"]:
-        network = self.model.network
-        return Model(network.rewired(network.graph[:-1]), self.model.card).logits(self._sample)
+        model, images = self.model, self._sample
+        body = jax.device_put(model.network.rewired(model.network.graph[:-1]))
+        found = [
+            _flattened(model.card.preprocessing, body, x) for x in model.padded_batches(images)
+        ]
+        return np.concatenate(found)[: len(images)]
 
     @cached_property
     def _fit(self) -> RidgeFit:
@@ -83,6 +91,11 @@ class LinearProbe:
         # At this height, a perfect fit gives the right class about 98%.
         height = np.log(50 * classes, dtype=np.float32)
         return ridge(self._features, height * (self._sample.labels[:, None] == np.arange(classes)))
+
+
+@partial(jax.jit, static_argnums=0)
+def _flattened(preprocessing: Preprocessing, network: ConvNet, pixels: Batch) -> jax.Array:
+    return network.maps(preprocessing.standardised(pixels)).reshape(len(pixels), -1)
 
 
 def with_class_names(model: Model, head: Head) -> Model:

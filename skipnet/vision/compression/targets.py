@@ -13,9 +13,10 @@ from skipnet.vision.compression.steps import Steps
 from skipnet.vision.data.images import Images
 from skipnet.vision.inference.classifier import BATCH_SIZE, Classifier
 from skipnet.vision.inference.evaluation import images_per_second, onnx_logits
+from skipnet.vision.model.channels import channel_groups
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import HEAD
-from skipnet.vision.model.quantiser import Quantisation, QuantParams
+from skipnet.vision.model.graph import HEAD, IMAGE
+from skipnet.vision.model.quantiser import Quantisation
 from skipnet.vision.pruning.importance import Importance
 from skipnet.vision.pruning.planning import PruningPlan, least_cost, plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
@@ -24,6 +25,8 @@ from skipnet.vision.quantisation.export import to_onnx
 
 MARGIN = 1.03
 """Each guess at the share to prune aims this far past the target."""
+SIZE_MARGIN = 1.01
+"""Calibration can add a few scales."""
 SIZES = 7 / 8, 3 / 4, 5 / 8, 1 / 2
 JUDGING_IMAGES, FITTING_IMAGES = 256, 64
 
@@ -76,7 +79,7 @@ class Target:
         """The share of the target that the model would reach once it is quantised."""
         file, settings = to_onnx(self._as_if_quantised(model)), self.steps.settings
         if settings.megabytes:
-            return settings.megabytes * 1e6 / len(file)
+            return settings.megabytes * 1e6 / len(file) / SIZE_MARGIN
         given, own = images_per_second([self._given, Classifier.of_onnx(file)], BATCH_SIZE)
         return own / given / (settings.speed_up or 1)
 
@@ -140,10 +143,12 @@ class Target:
         for name, (weight, _) in model.network.arrays.items():
             weights[name] = weight_params(np.asarray(weight), self.like.weights[name].bits)
             means[name] = np.zeros(weight.shape[2], np.float32)
-        activations = {
-            name: QuantParams.over(0, 1, params.bits)
-            for name, params in self.like.activations.items()
-        }
+        groups, activations = channel_groups(model.network), {}
+        for node in model.network.graph:
+            for name in self.like.activations.keys() & {IMAGE, *node.outputs}:
+                like = self.like.activations[name]
+                scale = np.resize(like.scale, groups.width(node.name, {}))
+                activations[name] = like._replace(scale=scale) if np.ndim(like.scale) else like
         return Model(model.network, model.card, Quantisation(weights, activations, means))
 
     @functools.cached_property

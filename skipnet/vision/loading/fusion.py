@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from skipnet.vision.model.graph import Activation, Graph, Node
+from skipnet.vision.model.graph import GATES, Activation, Graph, Node
 
-_SELF_GATED: dict[Activation | None, Activation] = {"sigmoid": "silu", "hard_sigmoid": "hard_swish"}
+_SELF_GATED: dict[Activation | None, Activation | None] = {
+    gate: whole for whole, gate in GATES.items()
+}
 type Private = Callable[[str | None], Node | None]
 """The node of that name, if only the node in hand reads it."""
 

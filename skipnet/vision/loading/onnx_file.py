@@ -15,7 +15,13 @@ from runkit.errors import UserError
 from runkit.settings import parse
 from skipnet.hub import read_json
 from skipnet.vision.card import FORMAT_KEY, Card, Preprocessing
-from skipnet.vision.loading.cards import PRESETS, card_of, preprocessing_in, stated_preprocessing
+from skipnet.vision.loading.cards import (
+    PREPROCESSOR,
+    PRESETS,
+    card_of,
+    preprocessing_in,
+    stated_preprocessing,
+)
 from skipnet.vision.loading.onnx_graph import OnnxReader
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.graph import HEAD, IMAGE
@@ -43,7 +49,7 @@ def load_onnx(path: Path, preprocessing: str | None) -> Model:
     if {side.dim_value for side in sides} - {0, chosen.size}:
         shape = " by ".join(str(side.dim_value) for side in sides)
         raise UserError(
-            f"{path}: takes images of {shape}, not squares of {chosen.size}; export it so"
+            f"{path}: takes images of {shape}, not squares of {chosen.size}; change --preprocessing"
         )
 
     # With every size known, ONNX Runtime folds away the operators that compute shapes.
@@ -118,7 +124,11 @@ def _preprocessing(
 ) -> Preprocessing:
     if stated:
         return stated_preprocessing(stated, size)
-    if found := card.preprocessing if card else preprocessing_in(path.parent):
+    if card:
+        return card.preprocessing
+    # transformers' other processors give the same keys other meanings.
+    processor = str(read_json(path.with_name(PREPROCESSOR)))
+    if (processor == "{}" or "ConvNext" in processor) and (found := preprocessing_in(path.parent)):
         return found
     raise UserError(
         f"{path}: does not say how its images are prepared; give --preprocessing "

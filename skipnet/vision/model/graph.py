@@ -9,6 +9,8 @@ type Op = Literal["conv", "max_pool", "average_pool", "mean_pool", "add", "gate"
 type Activation = Literal["relu", "relu6", "silu", "hard_swish", "gelu", "sigmoid", "hard_sigmoid"]
 CLIPPING: tuple[Activation | None, ...] = (None, "relu", "relu6")
 """The activations that the ends of a quantiser's range apply for free."""
+GATES: dict[Activation | None, Activation] = {"silu": "sigmoid", "hard_swish": "hard_sigmoid"}
+"""These activations are x * gate(x)."""
 
 
 class Node(NamedTuple):
@@ -48,6 +50,15 @@ class Node(NamedTuple):
     def sum(self) -> str:
         """The name of what the activation reads."""
         return self.name if self.activation in CLIPPING else f"{self.name}.sum"
+
+    @property
+    def gate(self) -> str:
+        """The name of the factor in one of `GATES`."""
+        return f"{self.name}.gate"
+
+    @property
+    def outputs(self) -> set[str]:
+        return {self.branch, self.sum, self.gate, self.name}
 
     def margins(self, window: int) -> tuple[int, int]:
         return self.padding or (window // 2, window // 2)

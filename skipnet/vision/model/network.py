@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from skipnet.vision.model.graph import IMAGE, Graph, Node
+from skipnet.vision.model.graph import GATES, IMAGE, Graph, Node
 from skipnet.vision.model.operators import ACTIVATIONS, average_pool, convolve, max_pool
 
 type Maps = Float[Array, "images height width channels"]
@@ -89,4 +89,6 @@ def finish(node: Node, x: Maps, other: Any, hook: Hook = no_hook) -> Maps:
             x = x.mean((1, 2), keepdims=True)
     if node.sum != node.name:
         x = hook(node.sum, x)
+    if gate := GATES.get(node.activation):
+        return hook(node.name, x * hook(node.gate, ACTIVATIONS[gate](x)))
     return hook(node.name, ACTIVATIONS[node.activation](x))

@@ -15,6 +15,8 @@ RIDGES = (0.5, 4.0, 32.0)
 late layer has more weights than a few hundred images can determine."""
 HELD_OUT_SHARE = 0.2
 ITERATIONS = 2
+MOST_INPUTS = 8192
+"""A wider layer, such as VGG's first linear one, would take gigabytes. Only its bias is fitted."""
 _solved = partial(cho_solve, check_finite=False)
 
 
@@ -44,6 +46,8 @@ def refit(
 
     given = rows.inputs @ matrix + bias + rows.residual
     given += (shift := recentring(given))
+    if len(matrix) > MOST_INPUTS:
+        return matrix, bias + shift
     x = rows.inputs - (mean := rows.inputs.mean(0))
     held = slice(-max(1, int(HELD_OUT_SHARE * len(x))), None)
     gram, slope = x.T @ x, x.T @ errors(given)

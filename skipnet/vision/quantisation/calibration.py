@@ -11,11 +11,11 @@ import numpy as np
 from skipnet.vision.card import Preprocessing
 from skipnet.vision.data.images import Batch, Images
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import FEATURES, HEAD, IMAGE, STEM
+from skipnet.vision.model.graph import FEATURES, GATES, HEAD, IMAGE, STEM
 from skipnet.vision.model.network import ConvNet, Maps
 from skipnet.vision.model.operators import RESPONSIVE
 from skipnet.vision.model.quantiser import Quantisation, QuantParams
-from skipnet.vision.quantisation.rescue import absorbable, rescued
+from skipnet.vision.quantisation.rescue import Choices, absorbable, rescued
 
 SAMPLED_VALUES = 1024
 """Of each output, for each image."""
@@ -56,45 +56,47 @@ def calibrate(
     graph, arrays, held_out = model.network.graph, model.network.arrays, None
     if activation_bits == 8 and any(node.grouped for node in graph):
         # On the images that a range came from, it would never clip.
-        held_out, images = map(
-            images.take, np.split(np.arange(len(images)), [len(images) // 4 or 1])
-        )
+        parts = np.split(np.arange(len(images)), [len(images) // 4])
+        held_out, images = map(images.take, parts)
     observed = observe(model, images)
-    # Nothing is lost by clipping what an activation would flatten.
-    limits = {node.sum: RESPONSIVE[node.activation] for node in graph}
-    for name, ends in limits.items():
-        sample, _, extremes, *_ = seen = observed[name]
-        observed[name] = seen._replace(sample=sample.clip(*ends), extremes=extremes.clip(*ends))
-    activations = {
-        name: activation_params(seen, 8 if name in ALWAYS_8_BITS else activation_bits)
-        for name, seen in observed.items()
-    }
-    # Clipping a logit could tie the two that matter.
-    low, high = _range_of(observed[HEAD])
-    activations[HEAD] = QuantParams.over(low, high + (high - low) / 8, 8)
+    choices = _choices(model.network, observed, activation_bits)
     if held_out:
-        choices = {
-            name: [params, QuantParams.over(*_range_of(observed[name]), 8)]
-            for name, params in activations.items()
-        }
-        for name in absorbable(model.network):
-            choices[name].append(per_channel(observed[name], limits.get(name, RESPONSIVE[None])))
         activations = rescued(model, choices, held_out)
+    else:
+        activations = {name: options[0] for name, options in choices.items()}
+    weights, means = {}, {}
     for node in graph:
+        ends, source = map(activations.get, (node.sum, node.name)), activations.get(node.source)
+        if not all(end and np.ndim(end.scale) == 0 for end in ends):
+            activations.pop(node.gate, None)  # Between floats, rounding it would save nothing.
         if node.op == "max_pool" and node.activation is None:
             # A maximum picks one of its integers, so it needs no scale of its own.
             activations.pop(node.name, None)
-            activations |= (
-                {node.name: activations[node.source]} if node.source in activations else {}
-            )
-    weights, means = {}, {}
-    for node in graph.convolutions():
-        weight, bias = map(np.asarray, arrays[node.name])
-        source = activations.get(node.source)
-        floor = np.abs(bias) / (source.scale * LARGEST_BIAS) if source else 0
-        weights[node.name] = weight_params(weight, bits.get(node.name, 8), floor)
-        means[node.name] = observed[node.source].mean.mean(0)
+            activations |= {node.name: source} if source else {}
+        if node.op == "conv":
+            weight, bias = map(np.asarray, arrays[node.name])
+            floor = np.abs(bias) / (source.scale * LARGEST_BIAS) if source else 0
+            weights[node.name] = weight_params(weight, bits.get(node.name, 8), floor)
+            means[node.name] = observed[node.source].mean.mean(0)
     return Quantisation(weights, activations, means)
+
+
+def _choices(network: ConvNet, observed: dict[str, Statistics], bits: int) -> Choices:
+    """The ways to round each output, the fastest and usual one first."""
+    # Nothing is lost by clipping what an activation would flatten.
+    limits = {node.sum: RESPONSIVE[node.activation] for node in network.graph}
+    choices, by_channel = {}, absorbable(network)
+    for name, seen in observed.items():
+        ends = limits.get(name, RESPONSIVE[None])
+        seen = seen._replace(sample=seen.sample.clip(*ends), extremes=seen.extremes.clip(*ends))
+        fitted = activation_params(seen, 8 if name in ALWAYS_8_BITS else bits)
+        choices[name] = [fitted, QuantParams.over(*_range_of(seen), 8)]
+        choices[name] += [per_channel(seen, ends)] if name in by_channel else []
+    # Clipping a logit could tie the two that matter.
+    low, high = _range_of(observed[HEAD])
+    choices[HEAD] = [QuantParams.over(low, high + (high - low) / 8, 8)]
+    gated = (node for node in network.graph if node.activation in GATES)
+    return choices | {node.gate: [QuantParams.over(0, 1, 8)] for node in gated}
 
 
 def weight_params(weight: np.ndarray, bits: int, floor: np.ndarray | float = 0) -> QuantParams:

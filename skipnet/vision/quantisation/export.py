@@ -18,7 +18,6 @@ from skipnet.vision.quantisation.integer import integer_convs
 OPSET, IR_VERSION = 21, 10
 """The first with 4-bit tensors."""
 LOGITS = "logits"
-_SELF_GATED = "silu", "hard_swish"
 _OPERATORS = {
     "add": "Add",
     "gate": "Mul",
@@ -67,8 +66,7 @@ class _Writer:
         y = self._operator(node, x, other)
         if node.activation in CLIPPING and node.name in self._activations:
             return self.quantised(node.name, y)  # The ends of the range are the activation.
-        ends = [self._activations.get(name) for name in (node.sum, node.name)]
-        if node.activation in _SELF_GATED and all(end and not np.ndim(end.scale) for end in ends):
+        if node.gate in self._activations:
             return self.quantised(
                 node.name, self._gated_in_bytes(node, self.quantised(node.sum, y))
             )
@@ -118,8 +116,8 @@ class _Writer:
         return self._add(_OPERATORS[activation], x)
 
     def _gated_in_bytes(self, node: Node, x: str) -> str:
-        """With the gate rounded too, a runtime needs no floats. That adds an error of 0.2% of x."""
-        step, zero = np.float32(1 / 255), np.uint8(0)
+        """With the gate rounded too, a runtime needs no floats."""
+        step, zero = np.float32(self._activations[node.gate].scale), np.uint8(0)
         if node.activation == "silu":
             gate = self._add("QuantizeLinear", self._add("Sigmoid", x), step, zero)
         else:

@@ -155,8 +155,11 @@ def test_ranking_and_reconstruction_follow_concatenations(file_of, colour_images
     assert np.square(refitted - exact).mean() < np.square(plain - exact).mean() / 10
 
 
-def test_uneven_channels_are_rescued_and_every_engine_agrees(file_of, colour_images, monkeypatch):
-    model = load_model(file_of("efficientnet"), "imagenet")
+@pytest.mark.parametrize("family", ["efficientnet", "mobilenet v3"])
+def test_uneven_channels_are_rescued_and_every_engine_agrees(
+    family, file_of, colour_images, monkeypatch
+):
+    model = load_model(file_of(family), "imagenet")
     arrays, (expand, depthwise) = model.network.arrays, model.network.graph[1:3]
     gains = np.where(np.arange(len(arrays[expand.name][1])) < 2, 40, 1).astype("f")
     arrays[expand.name] = tuple(x * gains for x in arrays[expand.name])
@@ -174,7 +177,8 @@ def test_uneven_channels_are_rescued_and_every_engine_agrees(file_of, colour_ima
     assert np.square(found - exact).mean() < np.square(plain - exact).mean() / 2
     activations = rescued.quantisation.activations
     assert any(np.ndim(params.scale) for params in activations.values())
-    del activations["stem"], activations[depthwise.sum]  # These now stay in float.
+    for name in ("stem", "stem.gate", depthwise.sum, depthwise.gate):  # These now stay in float.
+        activations.pop(name, None)
     found = Classifier.of_onnx(to_onnx(rescued)).logits(colour_images.sources)
     step = activations["head"].scale
     assert np.abs(found - in_jax(rescued).logits(colour_images.sources)).mean() < 0.25 * step

@@ -2,6 +2,7 @@ import shutil
 
 import onnxruntime
 import pytest
+from torch import nn
 
 from runkit.errors import UserError
 from skipnet.vision.api import CompressedRun, CompressSettings, compress, evaluate
@@ -44,6 +45,14 @@ def test_an_onnx_file_and_unlabelled_photos_give_a_file_of_the_size_asked_for(ph
         compress(
             CompressSettings(**vars(settings) | {"image_size": 48}), photos, tmp_path / "other"
         )
+
+
+def test_a_head_over_a_flattened_map_is_replaced(colours, tmp_path):
+    body = nn.Conv2d(3, 16, 3, 2), nn.Hardswish(), nn.MaxPool2d(4), nn.Flatten()
+    file = export(nn.Sequential(*body, nn.Linear(16 * 9, 2)), tmp_path / "own.onnx")
+    settings = CompressSettings(model=str(file), preprocessing="unit", prune=0, finetune_epochs=0)
+    result = compress(settings, colours, tmp_path / "run")
+    assert not result["head"]["kept"] and result["top1"] > 90
 
 
 @pytest.fixture
