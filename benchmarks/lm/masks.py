@@ -25,12 +25,15 @@ from skipnet.lm.language_model import end_tokens_of
 from skipnet.lm.model.decoder import zero_keys_values
 from skipnet.lm.training.corpus import Corpus, Encoder
 from skipnet.lm.training.objectives import FINAL_SHARPNESS, Objectives
+from skipnet.lm.training.pruning.repair import repaired_weights
 from skipnet.lm.training.pruning.static_mask import static_mask_loss
-from skipnet.lm.training.tunable import load_tunable, training_mesh
+from skipnet.lm.training.tunable import load_tunable, training_linear, training_mesh
 from skipnet.transformer.layers.attention import SHARED, Placement
 from skipnet.transformer.loading.checkpoint import family_of
 from skipnet.transformer.loading.tokenizer import Tokenizer
 from skipnet.transformer.policies import layers_in, running_layers
+
+REPAIR_TOKENS = 4096
 
 
 def static(policy, settings, tuned, model, batch, key, progress):
@@ -90,6 +93,7 @@ def main(path, data, steps, *names):
         "dense": partial(static, NoSkipping()),
         "top_layers": partial(static, StaticCut(settings.skip)),
         "measured_layers": partial(static, measured),
+        "repaired_layers": partial(static, measured),
         "pathwise": pathwise,
         "straight_through": partial(straight_through, False),
         "straight_through_true_keys": partial(straight_through, True),
@@ -101,7 +105,12 @@ def main(path, data, steps, *names):
         packed = training.rows((-1 - step * rows - np.arange(rows)) % training.rows_per_epoch)
         return jax.tree.map(lambda x: x[None], (packed, np.full(rows, step, np.int32)))
 
-    def train(method):
+    def repaired():
+        running, sample = running_layers(measured, model.depth), training.first_rows(REPAIR_TOKENS)
+        weights = repaired_weights(model, running, sample)
+        return model.with_weights(weights, training_linear(settings)).placed(mesh)
+
+    def train(method, model):
         def loss(tuned, model, batch, progress):
             return method(settings, tuned, model, batch[0], jax.random.key(batch[1][0]), progress)
 
@@ -118,7 +127,8 @@ def main(path, data, steps, *names):
             return directory.best_record()["validation"]
 
     for name in names or methods:
-        show("masks", method=name, steps=int(steps), **train(methods[name]))
+        result = train(methods[name], repaired() if name == "repaired_layers" else model)
+        show("masks", method=name, steps=int(steps), **result)
 
 
 if __name__ == "__main__":
