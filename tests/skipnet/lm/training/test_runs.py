@@ -69,7 +69,8 @@ def test_the_task_is_learnt_at_the_skip_ratio_asked_for(toy_run, toy_data):
 
 
 def loss_when_training_and_after_loading(run, stage, mesh, folder):
-    [prompt] = random_prompts([6], (1, 2))
+    # `outcome` runs every layer on a shared prefix, which a pruned model does not.
+    [prompt] = random_prompts([6], () if stage == "pruned" else (1, 2))
     model = run.load(stage, "float32", shortlist=False)
     states = model.engine.read(batch_of([prompt]), model.policy).states[0]
     settings = replace(run.settings, train_precision="float32")
