@@ -21,6 +21,7 @@ CALIBRATIONS = {
     "min-max": (128, {}),
     "99.999%": (32, PERCENTILE),
     "99.99%": (32, PERCENTILE | {"extra_options": {"CalibPercentile": 99.99}}),
+    "99.9%": (32, PERCENTILE | {"extra_options": {"CalibPercentile": 99.9}}),
     "99.999%, only convolutions": (32, PERCENTILE | {"op_types_to_quantize": ["Conv"]}),
 }
 """The images and the options of each. A percentile keeps every activation in memory."""

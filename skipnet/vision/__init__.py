@@ -1,4 +1,4 @@
-"""Prunes and quantises a pretrained ResNet into a smaller, faster ONNX file."""
+"""Prunes and quantises a pretrained CNN into a smaller, faster ONNX file."""
 
 from skipnet.extras import require
 
