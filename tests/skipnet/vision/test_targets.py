@@ -90,3 +90,9 @@ def test_a_speed_up_is_judged_on_real_losses_or_refused(
     assert "pruned: a loss of" in capsys.readouterr().err
     with pytest.raises(UserError, match="even the smallest model misses"):
         compress(CompressSettings(speed_up=999, **fixed, **QUICK), colours, tmp_path / "b")
+
+
+def test_a_model_that_int8_slows_down_stays_in_float(resnet_folder, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(targets.Target, "reached", lambda self, _: 0.5 if self.like else 1)
+    compress(CompressSettings(model=str(resnet_folder), speed_up=1, **QUICK), photos, tmp_path)
+    assert CompressedRun.open(tmp_path).model().quantisation is None
