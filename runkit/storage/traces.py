@@ -60,14 +60,14 @@ def traced_once[F: Callable](function: F) -> F:
 def _key(function: Callable, *signature: object) -> str:
     versions = [getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES]
     setting = FORMAT, versions, jax.config.values, jax.devices()[0].device_kind, backend.current()
-    code = function.__module__, _source_digest(function.__module__), _source_digest(__name__)
+    packages = (module.partition(".")[0] for module in (function.__module__, __name__))
+    code = function.__module__, *map(_source_digest, packages)
     return hashlib.sha256(repr((setting, code, signature)).encode()).hexdigest()[:32]
 
 
 @functools.cache
-def _source_digest(module: str) -> str:
-    """Of the whole package that the module is in."""
-    files = sorted(Path(sys.modules[module.partition(".")[0]].__path__[0]).rglob("*.py"))
+def _source_digest(package: str) -> str:
+    files = sorted(Path(sys.modules[package].__path__[0]).rglob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 

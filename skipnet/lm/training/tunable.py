@@ -1,6 +1,7 @@
 """The model as training holds it: layers stacked, and the trained arrays known by name."""
 
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -70,7 +71,8 @@ class Tunable(NamedTuple):
         """With the weights that `repaired_weights` gave. Every other array is shared."""
         architecture, downs = self.embeddings.architecture, []
         for index in range(self.depth):
-            name, down = f"blocks.{index}.down", self.layer(index).block.down
+            name = f"blocks.{index}.down"
+            down = jax.tree.map(itemgetter(index), self.layers.block.down)
             if name in weights:
                 bias = down(jnp.zeros(architecture.mlp_width)) if architecture.mlp_bias else None
                 low_rank = arrays_named("up|down", down)

@@ -28,7 +28,7 @@ from skipnet.vision.inference.results import CompressResult, Head, Summary, Verd
 from skipnet.vision.inference.runs import DENSE_FILE, MODEL_FILE, SYSTEM, CompressedRun, load_model
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.graph import HEAD, STEM
-from skipnet.vision.pruning.planning import least_cost
+from skipnet.vision.pruning.planning import most_prunable
 from skipnet.vision.settings import FLOAT_BITS, CompressSettings
 
 
@@ -167,7 +167,7 @@ def _starting_model(given: Model, settings: CompressSettings) -> Model:
             raise UserError(
                 f"{settings.model}: cannot take images of {size} pixels; drop --image-size"
             )
-    if (settings.prune or 0) > (most := 1 - least_cost(model, budget) / model.cost(budget)):
+    if (settings.prune or 0) > (most := most_prunable(model, budget)):
         raise UserError(f"this model can lose only {most:.4f} of its {budget}; lower --prune")
     return model
 

@@ -18,7 +18,7 @@ from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.graph import HEAD, IMAGE
 from skipnet.vision.model.quantiser import Quantisation
 from skipnet.vision.pruning.importance import Importance
-from skipnet.vision.pruning.planning import PruningPlan, least_cost, plan_pruning, pruned
+from skipnet.vision.pruning.planning import PruningPlan, most_prunable, plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
 from skipnet.vision.quantisation.calibration import weight_params
 from skipnet.vision.quantisation.export import to_onnx
@@ -85,8 +85,7 @@ class Target:
 
     def further(self, dense: Model, share: float, reached: float) -> float | None:
         """The next share to try, unless `share` was the most that can go."""
-        budget = self.steps.settings.budget
-        most = 1 - least_cost(dense, budget) / dense.cost(budget)
+        most = most_prunable(dense, self.steps.settings.budget)
         return min(most, 1 - (1 - share) * reached / MARGIN) if share < most else None
 
     def _is_faster_in_float(self) -> bool:

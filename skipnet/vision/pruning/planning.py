@@ -35,6 +35,11 @@ def least_cost(model: Model, budget: Budget) -> int:
     return Model(pruned(model.network, plan), model.card).cost(budget)
 
 
+def most_prunable(model: Model, budget: Budget) -> float:
+    """The largest share of its cost that the model can lose."""
+    return 1 - least_cost(model, budget) / model.cost(budget)
+
+
 def plan_pruning(model: Model, importance: Importance, budget: Budget, limit: float) -> PruningPlan:
     """Takes the least salient step for its saving, until the cost meets `limit` or none is left."""
     graph, arrays, groups = model.network.graph, model.network.arrays, channel_groups(model.network)

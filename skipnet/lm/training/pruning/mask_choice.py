@@ -11,6 +11,7 @@ from skipnet.lm.training.pruning.repair import repaired_weights
 from skipnet.lm.training.pruning.static_mask import mask_of, predict_without
 from skipnet.lm.training.settings import TrainSettings
 from skipnet.lm.training.tunable import Tunable, training_linear
+from skipnet.transformer.policies import FixedLayers, running_layers
 
 TRIAL_TOKENS = 4096
 JUDGING_SHARE = 0.25
@@ -32,7 +33,7 @@ def best_mask(model: Tunable, packer: Packer, settings: TrainSettings, count: in
     ]
 
     def harm_after_repair(removed: tuple[int, ...]) -> float:
-        running = [layer for layer in range(model.depth) if layer not in removed]
+        running = running_layers(FixedLayers(removed), model.depth)
         weights = repaired_weights(model, running, rows[judged:] or rows)
         return harm(model.with_weights(weights, training_linear(settings)), removed)
 
