@@ -28,7 +28,7 @@ class Backend:
     native_int8_convolution: bool
     """GPUs refuse most of them, and every accelerator has an int8 matmul."""
     grouped_convolution: bool
-    """On CPU, a sum over shifted slices is many times as fast."""
+    """Otherwise it is a sum over shifted slices."""
     microbatch_images: int
     augmenting_threads: int
     """On CPU, more would take cores from the training step."""
