@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from runkit.allocator import reusing_freed_memory
 from runkit.cli.console import progress_bar, say
 from runkit.distributed import hosts
 from runkit.distributed.devices import across_hosts, joined
@@ -117,7 +118,7 @@ def fit(task: Task, settings: LoopSettings, run: RunDirectory, mesh: Mesh) -> Ou
             due = position.validations_due(settings) > position.validations
             return due or stopping or position.seconds - saved_at >= CHECKPOINT_SECONDS
 
-        with closing(batches), bar, hosts.stepping(), Stopwatch() as watch:
+        with closing(batches), bar, hosts.stepping(), reusing_freed_memory(), Stopwatch() as watch:
             clock = _SharedClock(watch, position.step, position.seconds)
             while position.validations < settings.validations and not stopping:
                 asked = watch.read()

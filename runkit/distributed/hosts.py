@@ -14,6 +14,7 @@ from typing import Any
 import jax
 from jax.experimental import multihost_utils
 
+from runkit.allocator import run_on_calling_thread
 from runkit.distributed.messages import all_gather
 from runkit.errors import UserError
 
@@ -67,6 +68,7 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
 @contextmanager
 def together() -> Iterator[None]:
     """Inside, all hosts must make the same calls to this module. An error on one stops them all."""
+    run_on_calling_thread()  # Every training job begins here, and the next line starts JAX.
     if jax.process_count() == 1 or _current.get():
         yield
         return

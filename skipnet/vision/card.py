@@ -2,16 +2,18 @@
 
 import functools
 import importlib.metadata
+import json
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from runkit.settings import Positive
+from runkit.errors import UserError
+from runkit.settings import Positive, as_plain, parse
 
 FORMAT_KEY, FORMAT = "skipnet_format", 1
 """Of the card in an ONNX file's metadata."""
@@ -34,9 +36,10 @@ class Preprocessing:
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
 
-    def at(self, size: int) -> "Preprocessing":
-        """For another size, with the same share of the image cropped."""
-        return replace(self, size=size, resize=self.resize * size // self.size)
+    def at(self, size: int, crop: float | None = None) -> "Preprocessing":
+        """For another size. It keeps `crop` of the shorter side, or else the same share."""
+        resize = round(size / crop) if crop else self.resize * size // self.size
+        return replace(self, size=size, resize=resize)
 
     def standardised(self, pixels: Any) -> Any:
         """From bytes with channels last, in NumPy or in JAX."""
@@ -50,6 +53,23 @@ class Card:
     classes: tuple[str, ...]
     imagenet: bool = False
     """The classes are ImageNet's thousand in their usual order, so WordNet ids name them too."""
+
+    @classmethod
+    def in_metadata(cls, stored: Mapping[str, str], origin: object) -> "Card | None":
+        """The card of an ONNX file, if `compress` wrote it."""
+        if FORMAT_KEY not in stored:
+            return None
+        if (version := stored[FORMAT_KEY]) != str(FORMAT):
+            raise UserError(f"{origin}: has format {version}; this release reads {FORMAT}; upgrade")
+        try:
+            values = {f.name: json.loads(stored[f.name]) for f in fields(cls) if f.name in stored}
+        except ValueError as error:
+            raise UserError(f"{origin}: has damaged metadata ({error}); compress again") from None
+        return parse(cls, values, str(origin))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {key: json.dumps(x) for key, x in (as_plain(self) | {FORMAT_KEY: FORMAT}).items()}
 
     @property
     def unnamed(self) -> bool:

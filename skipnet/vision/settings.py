@@ -24,6 +24,8 @@ class CompressSettings:
     """For an ONNX file that does not state it: imagenet, signed, unit, bytes, or a TOML file."""
     image_size: Side | None = None
     """Take images of this side, and not the model's own. MACs fall with its square."""
+    crop: Annotated[float, Field(ge=0.5, le=1)] | None = None
+    """The share of an image's shorter side that the model sees. By default, the model's own."""
     new_head: bool | None = None
     """Fit a new head to the classes, and fine-tune. By default, only if its own does not fit."""
     prune: Fraction | None = None
@@ -47,6 +49,9 @@ class CompressSettings:
     importance: Literal["fisher", "magnitude"] = "fisher"
     prune_step: Annotated[float, Field(ge=0.01, le=1)] = 0.1
     """The share of the budget that each round removes."""
+    low_rank: Fraction = 0
+    """The share of each round's saving that comes from splitting convolutions into two of lower
+    rank, and not from removing channels and blocks."""
     reconstruct: bool = True
     """Refit every layer by least squares after each round."""
     spare_last_stage: bool | None = None

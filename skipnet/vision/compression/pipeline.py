@@ -93,7 +93,7 @@ def compress(
         return Judge(onnx_logits(baseline, images), labels)
 
     def compressed() -> Summary:
-        steps = Steps(stages, settings, train, given, start)
+        steps = Steps.beginning(stages, settings, train, given, start)
         compression = Compression(steps, val)
         if has_target:
             result = compression.to_target(), Verdict()
@@ -102,7 +102,7 @@ def compress(
         else:
             judging = judge_of(steps.baseline, steps.head, held_out)
             result = compression.to_tolerance(judging, held_out)
-        return _saved(run, compression, eval_set, *result)
+        return _saved(run, compression, eval_set, given, *result)
 
     @on_leader
     def remeasured(summary: Summary) -> Summary:
@@ -128,7 +128,12 @@ def compress(
 
 @on_leader
 def _saved(
-    run: CompressedRun, compression: Compression, eval_set: EvalSet, model: Model, verdict: Verdict
+    run: CompressedRun,
+    compression: Compression,
+    eval_set: EvalSet,
+    given: Model,
+    model: Model,
+    verdict: Verdict,
 ) -> Summary:
     steps, budget = compression.steps, compression.steps.settings.budget
     steps.baseline.save(run.directory.path / DENSE_FILE)
@@ -136,7 +141,7 @@ def _saved(
     run.export(model)
     return {
         **verdict,
-        **eval_set.figures(steps.given, steps.head, steps.baseline, model),
+        **eval_set.figures(given, steps.head, steps.baseline, model),
         "pruned": 1 - model.cost(budget) / steps.baseline.cost(budget),
         "curve": compression.curve,
         "seconds": sum(steps.stages.seconds.values()),
@@ -161,12 +166,10 @@ def _head_of_earlier_release(start: Model, train: Images, seed: int) -> Head:
 
 def _starting_model(given: Model, settings: CompressSettings) -> Model:
     model, budget = given.dequantised(), settings.budget
-    if size := settings.image_size:
-        model, sides = model.at(size), model.network.graph.sides(size)
-        if sides[HEAD] != 1 or min(sides.values()) < 1:
-            raise UserError(
-                f"{settings.model}: cannot take images of {size} pixels; drop --image-size"
-            )
+    size = settings.image_size or model.card.preprocessing.size
+    if not model.takes(size):
+        raise UserError(f"{settings.model}: cannot take images of {size} pixels; drop --image-size")
+    model = model.at(size, settings.crop)
     if (settings.prune or 0) > (most := most_prunable(model, budget)):
         raise UserError(f"this model can lose only {most:.4f} of its {budget}; lower --prune")
     return model

@@ -1,7 +1,8 @@
 """The steps of a compression. Each is a stage of the run, from one model to the next."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 
 from runkit.cli.console import say
@@ -14,7 +15,9 @@ from skipnet.vision.data.images import Images
 from skipnet.vision.inference.matching import in_words
 from skipnet.vision.inference.results import Head
 from skipnet.vision.model.checkpoint import Model
+from skipnet.vision.model.graph import BASIS
 from skipnet.vision.pruning.importance import Importance, by_fisher, by_magnitude
+from skipnet.vision.pruning.low_rank import factorised
 from skipnet.vision.pruning.planning import plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
 from skipnet.vision.quantisation.calibration import calibrate
@@ -32,46 +35,46 @@ FINETUNE_UNTIL = 0.3
 AVERAGE_DECAY = 0.95
 
 
-@dataclass
+@dataclass(frozen=True)
 class Steps:
     stages: Stages
     settings: CompressSettings
     images: Images
-    """They become labelled for the dense model."""
-    given: Model
-    start: Model
-    """The given model in float32, for images of the run's size."""
-    head: Head = field(init=False)
-    dense: Model = field(init=False)
-    """What is pruned, and what retraining imitates."""
-    baseline: Model = field(init=False)
+    """Labelled for the dense model."""
+    head: Head
+    dense: Model
+    """What is pruned, and what retraining imitates: in float32, for images of the run's size."""
+    baseline: Model
     """What a loss is measured against: the model as it was given, if it keeps its head."""
+    prices: Mapping[str, float] | None = None
+    """Pruning weighs each layer's MACs by these."""
 
-    def __post_init__(self) -> None:
-        """Makes the dense model, which is the first step of every compression."""
-        s = self.settings
-        probe = LinearProbe(self.start, self.images, s.seed)
-        if self.images.known_to(self.start.card):
-            self.head = probe.choose_head(s.new_head)
+    @classmethod
+    def beginning(
+        cls, stages: Stages, s: CompressSettings, images: Images, given: Model, start: Model
+    ) -> "Steps":
+        """Makes the dense model from `start`, which is `given` in float32 at the run's size."""
+        probe = LinearProbe(start, images, s.seed)
+        if images.known_to(start.card):
+            head = probe.choose_head(s.new_head)
         else:
             # A run that an earlier release began may have replaced the head already.
-            new_head = self.stages.has_begun("head") or s.new_head
-            found = self.stages.measured("matching", lambda: probe.choose_head(new_head), val=False)
-            self.head = Head(kept=found["kept"], outputs=found["outputs"])
-        if self.head["kept"]:
-            if self.head["outputs"]:
-                say(f"keeping the model's head, whose output {in_words(self.head['outputs'])}")
-            self.dense = with_class_names(self.start, self.head)
-            self.images = self.images.labelled_for(self.dense.card)
-        else:
-            say(f"fitting a new head to the {len(self.images.classes)} classes")
-            model = self.stages.model("head", lambda _: probe.with_new_head())
-            loss = Objective(model.card.preprocessing, labels=1)
-            self.dense = self._trained(
-                "finetune", model, loss, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL
-            )
-        kept = self.head["kept"]
-        self.baseline = with_class_names(self.given, self.head) if kept else self.dense
+            new_head = stages.has_begun("head") or s.new_head
+            found = stages.measured("matching", lambda: probe.choose_head(new_head), val=False)
+            head = Head(kept=found["kept"], outputs=found["outputs"])
+        if head["kept"]:
+            if head["outputs"]:
+                say(f"keeping the model's head, whose output {in_words(head['outputs'])}")
+            dense, baseline = (with_class_names(model, head) for model in (start, given))
+            return cls(stages, s, images.labelled_for(dense.card), head, dense, baseline)
+        say(f"fitting a new head to the {len(images.classes)} classes")
+        model = stages.model("head", lambda _: probe.with_new_head())
+        steps = cls(stages, s, images, head, model, model)
+        loss = Objective(model.card.preprocessing, labels=1)
+        model = steps._trained(
+            "finetune", model, loss, s.finetune_epochs, s.finetune_rate, FINETUNE_UNTIL
+        )
+        return replace(steps, dense=model, baseline=model)
 
     @property
     def time_spent(self) -> float:
@@ -83,13 +86,18 @@ class Steps:
 
         def make(_: RunDirectory) -> Model:
             s, plain = self.settings, model.dequantised()
-            seed, network = s.seed + len(self.stages.seconds), plain.network
+            seed = s.seed + len(self.stages.seconds)
             limit = (1 - share) * self.dense.cost(s.budget)
-            plan = plan_pruning(plain, self.importance(plain, seed), s.budget, limit)
+            if s.low_rank:
+                part = plain.cost(s.budget) - s.low_rank * (plain.cost(s.budget) - limit)
+                images = self._sample(1 / 2, seed)
+                network = factorised(plain, images, s.budget, part, self.spared, seed)
+                plain = Model(network, model.card)
+            plan = plan_pruning(plain, self.importance(plain, seed), s.budget, limit, self.prices)
             if s.reconstruct:
                 network = reconstructed(plain, plan, self._sample(1, seed), self.spared)
             else:
-                network = pruned(network, plan)
+                network = pruned(plain.network, plan)
             smaller = Model(network, model.card)
             return smaller if model.quantisation is None else self._calibrated(smaller)
 
@@ -158,4 +166,5 @@ class Steps:
         if spare is None:
             images = min(self.settings.calibration_images, len(self.images))
             spare = images < FEWEST_IMAGES_PER_CLASS * len(self.dense.card.classes)
-        return self.dense.network.graph.class_specific() if spare else frozenset()
+        names = self.dense.network.graph.class_specific() if spare else frozenset()
+        return names | {name + BASIS for name in names}

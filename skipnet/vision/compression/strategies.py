@@ -38,11 +38,17 @@ class Compression:
         steps = self.steps
         target = Target(steps, steps.calibrated("dense_calibrated", steps.dense).quantisation)
         choice = steps.stages.measured("choice", target.choose, val=False)
-        if not choice["quantised"]:
-            steps.settings, target.like = replace(steps.settings, bits=FLOAT_BITS), None
         say("taking {image_size} pixels, and pruning {share:.0%}".format(**choice))
-        steps.dense = steps.dense.at(choice["image_size"])
-        model = self._rounds(share := choice["share"])
+        settings = replace(
+            steps.settings, bits=steps.settings.bits if choice["quantised"] else FLOAT_BITS
+        )
+        dense = steps.dense.at(choice["image_size"])
+        steps = replace(steps, settings=settings, dense=dense, prices=choice.get("prices"))
+        target = Target(steps, target.like if choice["quantised"] else None)
+        return replace(self, steps=steps)._to_share(target, choice["share"])
+
+    def _to_share(self, target: Target, share: float) -> Model:
+        steps, model = self.steps, self._rounds(share)
         # Several rounds remove other channels than the one that was timed did.
         for _ in range(MOST_EXTRA_ROUNDS if share else 0):
             check = partial(lambda model: {"reached": target.reached(model)}, model)

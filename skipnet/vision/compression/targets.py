@@ -13,10 +13,11 @@ from skipnet.vision.compression.steps import Steps
 from skipnet.vision.data.images import Images
 from skipnet.vision.inference.classifier import BATCH_SIZE, Classifier
 from skipnet.vision.inference.evaluation import images_per_second, onnx_logits
+from skipnet.vision.inference.latency import seconds_per_mac
 from skipnet.vision.model.channels import channel_groups
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import HEAD, IMAGE
-from skipnet.vision.model.quantiser import Quantisation
+from skipnet.vision.model.graph import BASIS, IMAGE
+from skipnet.vision.model.quantiser import Quantisation, QuantParams
 from skipnet.vision.pruning.importance import Importance
 from skipnet.vision.pruning.planning import PruningPlan, most_prunable, plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
@@ -36,6 +37,8 @@ class Choice(TypedDict):
     share: float
     """Of the dense model's cost at that size."""
     quantised: bool
+    prices: dict[str, float] | None
+    """For a speed, each layer's seconds for one MAC."""
 
 
 class _Trial(NamedTuple):
@@ -73,7 +76,8 @@ class Target:
         while trials and self._loss(best) > self._loss(trials[-1]):
             best = trials.pop()
         size = best.dense.card.preprocessing.size
-        return {"image_size": size, "share": best.share, "quantised": self.like is not None}
+        quantised = self.like is not None
+        return Choice(image_size=size, share=best.share, quantised=quantised, prices=self._prices)
 
     def reached(self, model: Model) -> float:
         """The share of the target that the model would reach once it is quantised."""
@@ -100,8 +104,10 @@ class Target:
         # At other sizes, a strided layer would round its side up, and do more work than it needs.
         step = 32 if own >= 128 else 8
         smaller = {step * round(own * share / step) for share in SIZES}
-        fitting = (x for x in smaller if 16 <= x < own and dense.network.graph.sides(x)[HEAD] == 1)
-        return [own, *sorted(fitting, reverse=True)]
+        return [
+            own,
+            *sorted((x for x in smaller if 16 <= x < own and dense.takes(x)), reverse=True),
+        ]
 
     def _least_share(self, dense: Model) -> float | None:
         share: float | None = 0.0
@@ -116,7 +122,8 @@ class Target:
 
     def _plan(self, dense: Model, share: float) -> PruningPlan:
         budget = self.steps.settings.budget
-        return plan_pruning(dense, self._importance, budget, (1 - share) * dense.cost(budget))
+        limit = (1 - share) * dense.cost(budget)
+        return plan_pruning(dense, self._importance, budget, limit, self._prices)
 
     def _loss(self, trial: _Trial) -> float:
         """Cross-entropy after one short round, against labels or else the given model's answers."""
@@ -140,10 +147,14 @@ class Target:
             return model
         weights, means = {}, {}
         for name, (weight, _) in model.network.arrays.items():
-            weights[name] = weight_params(np.asarray(weight), self.like.weights[name].bits)
+            weights[name] = weight_params(
+                np.asarray(weight), self.like.weights[name.removesuffix(BASIS)].bits
+            )
             means[name] = np.zeros(weight.shape[2], np.float32)
         groups, activations = channel_groups(model.network), {}
         for node in model.network.graph:
+            if node.name.endswith(BASIS):
+                activations[node.name] = QuantParams.over(-1, 1, 8)
             for name in self.like.activations.keys() & {IMAGE, *node.outputs}:
                 like = self.like.activations[name]
                 scale = np.resize(like.scale, groups.width(node.name, {}))
@@ -153,6 +164,12 @@ class Target:
     @functools.cached_property
     def _given(self) -> Classifier:
         return Classifier.of_onnx(to_onnx(self.steps.baseline))
+
+    @functools.cached_property
+    def _prices(self) -> dict[str, float] | None:
+        if self.steps.settings.budget != "macs":
+            return None
+        return seconds_per_mac(self._as_if_quantised(self.steps.dense))
 
     @functools.cached_property
     def _importance(self) -> Importance:

@@ -1,6 +1,5 @@
 """An exported model under ONNX Runtime. It needs only its file, and does not import JAX."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,8 @@ from jaxtyping import Float
 
 from runkit.cli.console import progress_bar
 from runkit.errors import UserError
-from runkit.settings import parse
 from runkit.storage.paths import local_path
-from skipnet.vision.card import FORMAT, FORMAT_KEY, Card
+from skipnet.vision.card import Card
 from skipnet.vision.data.images import Batch, batches
 from skipnet.vision.data.transforms import Source
 from skipnet.vision.inference.sessions import open_session
@@ -50,16 +48,11 @@ class Classifier:
         origin = file if isinstance(file, str) else ONNX_FILE
         try:
             session = open_session(file)
-            stored = session.get_modelmeta().custom_metadata_map
-            metadata = {key: json.loads(value) for key, value in stored.items()}
-            version = metadata.pop(FORMAT_KEY)
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise UserError(
-                f"{origin}: not a file that compress wrote ({error!r}); run its compress again"
-            ) from None
-        if version != FORMAT:
-            raise UserError(f"{origin}: has format {version}; this release reads {FORMAT}; upgrade")
-        card, name = parse(Card, metadata, origin), session.get_inputs()[0].name
+            raise UserError(f"{origin}: is damaged ({error!r}); run its compress again") from None
+        if not (card := Card.in_metadata(session.get_modelmeta().custom_metadata_map, origin)):
+            raise UserError(f"{origin}: not a file that compress wrote; give it to compress first")
+        name = session.get_inputs()[0].name
         return cls(card, lambda images: session.run(None, {name: images})[0])
 
     def prepared(self, pixels: Batch) -> Float[np.ndarray, "images 3 size size"]:

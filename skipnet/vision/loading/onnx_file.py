@@ -1,6 +1,5 @@
 """A float ONNX classifier, simplified by ONNX Runtime and checked against it."""
 
-import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +11,8 @@ from scipy.special import log_softmax, softmax
 
 from runkit.cli.console import say
 from runkit.errors import UserError
-from runkit.settings import parse
 from skipnet.hub import read_json
-from skipnet.vision.card import FORMAT_KEY, Card, Preprocessing
+from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.loading.cards import (
     PREPROCESSOR,
     PRESETS,
@@ -44,7 +42,7 @@ def load_onnx(path: Path, preprocessing: str | None) -> Model:
     channels_last = dimensions[3].dim_value == 3
     sides = dimensions[1:3] if channels_last else dimensions[2:]
     size = sides[0].dim_value or None
-    card = _own_card(file, path)
+    card = Card.in_metadata({entry.key: entry.value for entry in file.metadata_props}, path)
     chosen = _preprocessing(path, preprocessing, card, size)
     if {side.dim_value for side in sides} - {0, chosen.size}:
         shape = " by ".join(str(side.dim_value) for side in sides)
@@ -109,14 +107,6 @@ def _image_input(file: onnx.ModelProto, path: Path) -> onnx.ValueInfoProto:
 def _is_rgb(shape: list[int]) -> bool:
     """A size of 0 is left open."""
     return shape[3] == 3 or shape[1] in (0, 3)
-
-
-def _own_card(file: onnx.ModelProto, path: Path) -> Card | None:
-    """A file that `compress` wrote has one."""
-    stored = {entry.key: entry.value for entry in file.metadata_props}
-    if stored.pop(FORMAT_KEY, None) is None:
-        return None
-    return parse(Card, {key: json.loads(value) for key, value in stored.items()}, path)
 
 
 def _preprocessing(

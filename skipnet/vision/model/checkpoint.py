@@ -19,7 +19,7 @@ from runkit.settings import as_plain, parse
 from runkit.storage.tensor_file import load_tensors, save_tensors
 from skipnet.vision.card import Card, Preprocessing
 from skipnet.vision.data.images import Batch, Images, batches
-from skipnet.vision.model.graph import Node
+from skipnet.vision.model.graph import HEAD, Node
 from skipnet.vision.model.network import ConvNet
 from skipnet.vision.model.quantiser import (
     Quantisation,
@@ -44,17 +44,25 @@ class Model:
     @property
     def macs(self) -> int:
         """Multiply-accumulates for one image."""
+        return sum(self.layer_macs.values())
+
+    @property
+    def layer_macs(self) -> dict[str, int]:
         sides, arrays = self.network.graph.sides(self.card.preprocessing.size), self.network.arrays
-        return sum(sides[name] ** 2 * weight.size for name, (weight, _) in arrays.items())
+        return {name: sides[name] ** 2 * weight.size for name, (weight, _) in arrays.items()}
 
     def cost(self, budget: Budget) -> int:
         return self.macs if budget == "macs" else self.network.parameters()
 
-    def at(self, size: int) -> "Model":
+    def takes(self, size: int) -> bool:
+        """Whether the weights can read images of that side."""
+        sides = self.network.graph.sides(size)
+        return sides[HEAD] == 1 and min(sides.values()) > 0
+
+    def at(self, size: int, crop: float | None = None) -> "Model":
         """The same weights, for images of another size."""
-        return replace(
-            self, card=replace(self.card, preprocessing=self.card.preprocessing.at(size))
-        )
+        preprocessing = self.card.preprocessing.at(size, crop)
+        return replace(self, card=replace(self.card, preprocessing=preprocessing))
 
     def dequantised(self) -> "Model":
         """In float32, with the weights as they were rounded."""

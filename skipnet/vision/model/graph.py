@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 IMAGE, STEM, FEATURES, HEAD = "image", "stem", "features", "head"
+BASIS = ".basis"
+"""Ends the name of the narrow half of a convolution that was split into two."""
 
 type Op = Literal["conv", "max_pool", "average_pool", "mean_pool", "add", "gate", "concat", "copy"]
 type Activation = Literal["relu", "relu6", "silu", "hard_swish", "gelu", "sigmoid", "hard_sigmoid"]

@@ -80,12 +80,20 @@ def by_fisher(model: Model, images: Images, seed: int) -> Importance:
     the channels' correlations, weighted by their Fisher information, gives order and saliency.
     """
     run = partial(_statistics, model.card.preprocessing, jax.device_put(model.network))
-    total, batches = None, progress_bar(model.padded_batches(images), desc="ranking channels")
-    for index, pixels in enumerate(batches):
-        found = run(pixels, jax.random.fold_in(jax.random.key(seed), index))
-        total = found if total is None else _add(total, found)
-    channels = {group: _ranking(x, len(images)) for group, x in jax.device_get(total).items()}
+    totals, _ = summed(run, model, images, seed, "ranking channels")
+    channels = {group: _ranking(x, len(images)) for group, x in totals.items()}
     return Importance(channels, _measured_blocks(model, images.sample(BLOCK_IMAGES, seed)))
+
+
+def summed[T](
+    run: Callable[[Batch, PRNGKeyArray], T], model: Model, images: Images, seed: int, title: str
+) -> tuple[T, int]:
+    """The sum over batches of what `run` gives, and the number of batches."""
+    total, count = None, 0
+    for pixels in progress_bar(model.padded_batches(images), desc=title):
+        found = run(pixels, jax.random.fold_in(jax.random.key(seed), count))
+        total, count = _add(total, found) if count else found, count + 1
+    return jax.device_get(total), count
 
 
 def _measured_blocks(model: Model, images: Images) -> Callable[[tuple[str, ...]], dict[str, float]]:

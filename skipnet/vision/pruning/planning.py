@@ -1,14 +1,14 @@
 """Chooses what to remove to meet a budget, and removes it."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from skipnet.vision.model.channels import Kept, channel_groups
 from skipnet.vision.model.checkpoint import Model
-from skipnet.vision.model.graph import Graph, Node
+from skipnet.vision.model.graph import BASIS, Graph, Node
 from skipnet.vision.model.network import ConvNet
 from skipnet.vision.pruning.importance import Importance, Ranking
 from skipnet.vision.settings import Budget
@@ -40,8 +40,17 @@ def most_prunable(model: Model, budget: Budget) -> float:
     return 1 - least_cost(model, budget) / model.cost(budget)
 
 
-def plan_pruning(model: Model, importance: Importance, budget: Budget, limit: float) -> PruningPlan:
-    """Takes the least salient step for its saving, until the cost meets `limit` or none is left."""
+def plan_pruning(
+    model: Model,
+    importance: Importance,
+    budget: Budget,
+    limit: float,
+    prices: Mapping[str, float] | None = None,
+) -> PruningPlan:
+    """Takes the least salient step for its saving, until the cost meets `limit` or none is left.
+
+    With `prices`, such as each layer's seconds for one MAC, the saving is counted at those.
+    """
     graph, arrays, groups = model.network.graph, model.network.arrays, channel_groups(model.network)
     sides, blocks = graph.sides(model.card.preprocessing.size), graph.droppable_blocks()
     rankings = {g: _in_units(importance.channels[g], unit) for g, unit in groups.units.items()}
@@ -52,9 +61,25 @@ def plan_pruning(model: Model, importance: Importance, budget: Budget, limit: fl
         weights = side**2 * (groups.width(node.source, widths) if node.dense else inputs) * outputs
         return weights * sides[node.name] ** 2 if budget == "macs" else weights + outputs
 
-    def cost(shape: _Shape) -> int:
+    def cost(shape: _Shape) -> tuple[int, float]:
+        """In the budget's units, and at the prices."""
         gone = {node.name for block in shape.dropped for node in blocks[block]}
-        return sum(cost_of(n, shape.widths) for n in graph.convolutions() if n.name not in gone)
+        own = {n.name: cost_of(n, shape.widths) for n in graph.convolutions() if n.name not in gone}
+        priced = (
+            (x * prices[name.removesuffix(BASIS)] for name, x in own.items())
+            if prices
+            else own.values()
+        )
+        return sum(own.values()), sum(priced)
+
+    def savings(shape: _Shape) -> Iterator[tuple[float, _Shape]]:
+        """The saliency of each step, for a unit of what it saves."""
+        now, price = cost(shape)
+        for saliency, to in steps(shape):
+            then, lower = cost(to)
+            # What a step saves beyond the limit is worth nothing.
+            if then < now:
+                yield saliency / ((price - lower) * (now - max(then, limit)) / (now - then)), to
 
     def steps(shape: _Shape) -> Iterator[tuple[float, _Shape]]:
         widths, dropped = shape
@@ -67,12 +92,8 @@ def plan_pruning(model: Model, importance: Importance, budget: Budget, limit: fl
             yield saliency, _Shape(widths, (*dropped, block))
 
     shape = _Shape({group: groups.widths[group] for group in rankings}, ())
-    while (now := cost(shape)) > limit:
-        # What a step saves beyond the limit is worth nothing.
-        savings = [(saliency, now - max(cost(to), limit), to) for saliency, to in steps(shape)]
-        if not (useful := [option for option in savings if option[1] > 0]):
-            break
-        shape = min(useful, key=lambda option: option[0] / option[1])[2]
+    while cost(shape)[0] > limit and (options := list(savings(shape))):
+        shape = min(options, key=lambda option: option[0])[1]
     kept = {group: np.sort(rankings[group].order[:width]) for group, width in shape.widths.items()}
     return PruningPlan(kept, shape.dropped)
 

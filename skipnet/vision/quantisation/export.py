@@ -1,14 +1,11 @@
 """A model as an ONNX file, in float32 or as QuantizeLinear and DequantizeLinear pairs."""
 
-import json
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from runkit.settings import as_plain
-from skipnet.vision.card import FORMAT, FORMAT_KEY
 from skipnet.vision.model.channels import channel_groups
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.graph import CLIPPING, IMAGE, Activation, Node
@@ -41,8 +38,7 @@ def to_onnx(model: Model) -> bytes:
     graph = helper.make_graph(writer.nodes, "classifier", [image], [logits], writer.constants)
     versions = {"ir_version": IR_VERSION, "opset_imports": [helper.make_opsetid("", OPSET)]}
     file = helper.make_model(graph, producer_name="skipnet", **versions)
-    metadata = as_plain(model.card) | {FORMAT_KEY: FORMAT}
-    helper.set_model_props(file, {key: json.dumps(value) for key, value in metadata.items()})
+    helper.set_model_props(file, model.card.metadata)
     return file.SerializeToString()
 
 

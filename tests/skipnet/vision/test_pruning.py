@@ -1,14 +1,18 @@
 import jax
 import numpy as np
 import pytest
+from sklearn.decomposition import PCA
 from sklearn.linear_model import LinearRegression, RidgeCV
 
 from skipnet.vision.api import Model
 from skipnet.vision.compression.head import PENALTIES, ridge
+from skipnet.vision.inference.evaluation import onnx_logits
 from skipnet.vision.model.channels import channel_groups
+from skipnet.vision.model.graph import BASIS
 from skipnet.vision.model.network import ConvNet
 from skipnet.vision.pruning.importance import by_fisher, by_magnitude
 from skipnet.vision.pruning.least_squares import Rows, refit
+from skipnet.vision.pruning.low_rank import Directions, Moments, factorised
 from skipnet.vision.pruning.planning import PruningPlan, least_cost, plan_pruning, pruned
 from skipnet.vision.pruning.reconstruction import reconstructed
 from tests.skipnet.vision.small import random_images
@@ -97,3 +101,43 @@ def test_a_new_head_is_scikit_learns_ridge_with_leave_one_out():
     without_first = RidgeCV([oracle.alpha_]).fit(x[1:], y[1:])
     np.testing.assert_allclose(left_out[:1], without_first.predict(x[:1]), atol=1e-6)
     np.testing.assert_allclose(x @ weight + bias, oracle.predict(x), atol=1e-6)
+
+
+def test_prices_steer_a_cut_to_the_slow_layers(resnet):
+    importance, limit = by_magnitude(resnet.network), 0.85 * resnet.macs
+
+    def macs_in(stage, slow):
+        prices = {name: 100 if name.startswith(slow) else 1 for name in resnet.layer_macs}
+        plan = plan_pruning(resnet, importance, "macs", limit, prices)
+        model = Model(pruned(resnet.network, plan), resnet.card)
+        assert model.macs <= limit
+        return sum(macs for name, macs in model.layer_macs.items() if name.startswith(stage))
+
+    assert macs_in("stage1", slow="stage1") < macs_in("stage1", slow="stage2")
+
+
+def test_with_equal_fisher_information_the_directions_are_principal_components():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(500, 8)) @ rng.normal(size=(8, 8)) + 3
+    _, narrowing, widening, mean = Directions.of(Moments(y.mean(0), y.T @ y / len(y), np.eye(8)))
+    oracle = PCA(3).fit(y)
+    ours = (y - mean) @ narrowing[:, :3] @ widening[:3] + mean
+    np.testing.assert_allclose(ours, oracle.inverse_transform(oracle.transform(y)), atol=1e-8)
+
+
+@pytest.mark.parametrize("budget", ["macs", "parameters"])
+def test_layers_of_low_rank_are_found_and_split_without_loss(resnet, colour_images, budget):
+    arrays, rng = resnet.network.arrays, np.random.default_rng(0)
+    names = "stage1.1.conv3", "stage2.0.conv2", "stage2.0.shortcut"
+    for name in names:
+        weight, bias = arrays[name]
+        arrays[name] = weight[..., :16] @ rng.normal(0, 0.25, (16, len(bias))).astype("f"), bias
+    model = Model(ConvNet(resnet.network.graph, arrays), resnet.card)
+    limit = 0.85 * model.cost(budget)
+    smaller = Model(factorised(model, colour_images, budget, limit, (), 0), model.card)
+    assert smaller.cost(budget) <= limit
+    assert smaller.network.arrays.keys() - arrays.keys() <= {name + BASIS for name in names}
+    exact = model.logits(colour_images)
+    np.testing.assert_allclose(
+        onnx_logits(smaller, colour_images), exact, atol=0.01 * np.ptp(exact)
+    )

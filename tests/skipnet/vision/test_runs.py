@@ -256,6 +256,6 @@ def test_the_recipes_name_known_settings():
         for path in sorted(ROOT.glob("configs/**/vision_*"), key=lambda x: x.name)
     ] == [
         0.7,
-        0.35,
+        0.3,
         0.5,
     ]

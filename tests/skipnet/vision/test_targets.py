@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import onnxruntime
 import pytest
@@ -8,6 +9,10 @@ from runkit.errors import UserError
 from skipnet.vision.api import CompressedRun, CompressSettings, compress, evaluate
 from skipnet.vision.compression import targets
 from skipnet.vision.data.reading import read_dataset
+from skipnet.vision.inference import latency
+from skipnet.vision.inference.classifier import BATCH_SIZE
+from skipnet.vision.model.graph import BASIS
+from skipnet.vision.quantisation.calibration import calibrate
 from tests.skipnet.vision.families import FAMILIES, export
 
 QUICK = {"importance": "magnitude", "prune_step": 1, "calibration_images": 32}
@@ -90,6 +95,33 @@ def test_a_speed_up_is_judged_on_real_losses_or_refused(
     assert "pruned: a loss of" in capsys.readouterr().err
     with pytest.raises(UserError, match="even the smallest model misses"):
         compress(CompressSettings(speed_up=999, **fixed, **QUICK), colours, tmp_path / "b")
+
+
+def test_the_profiler_finds_the_kernels_of_every_quantised_layer(
+    resnet, colour_images, monkeypatch
+):
+    def simulated(file, size, profile=latency._profile):
+        return [
+            event | {"dur": 999 * ("Conv" in str(event["args"].get("op_name")))}
+            for event in profile(file, size)
+        ]
+
+    monkeypatch.setattr(latency, "_profile", simulated)
+    model = replace(resnet, quantisation=calibrate(resnet, colour_images.sample(8, 0), {}, 8))
+    for own in (model, resnet):
+        prices = latency.seconds_per_mac(own)
+        seconds = [prices[name] * macs * BATCH_SIZE for name, macs in own.layer_macs.items()]
+        assert seconds == pytest.approx([1e-3] * len(seconds))
+
+
+def test_a_size_is_met_with_split_layers(resnet_folder, photos, tmp_path):
+    settings = CompressSettings(
+        model=str(resnet_folder), megabytes=0.085, low_rank=0.5, crop=1, recover_epochs=0, **QUICK
+    )
+    result, model = compress(settings, photos, tmp_path), CompressedRun.open(tmp_path).model()
+    assert result["megabytes"] <= 0.085 and result["agreement"] > 80
+    assert any(name.endswith(BASIS) for name in model.network.arrays)
+    assert model.card.preprocessing.resize == model.card.preprocessing.size
 
 
 def test_a_model_that_int8_slows_down_stays_in_float(resnet_folder, photos, tmp_path, monkeypatch):
