@@ -36,13 +36,12 @@ class Calibration(quantization.CalibrationDataReader):
         return None if (batch := next(self.batches, None)) is None else {"image": batch}
 
 
-def peer(dense_file, method, images):
+def quantised(dense_file, images, options):
     dense, file = Classifier.open(dense_file), dense_file.with_stem("peer")
-    count, options = CALIBRATIONS[method]
     quantization.quantize_static(
         dense_file,
         file,
-        Calibration(dense, images.sample(count, 0)),
+        Calibration(dense, images),
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
         **options,
@@ -56,7 +55,8 @@ def main(data, *paths):
     with tempfile.TemporaryDirectory() as folder:
         size = (file := Path(folder, "dense.onnx")).write_bytes(to_onnx(runs[0].dense()))
         entries = {"dense": (Classifier.open(file), size)}
-        entries |= {f"onnxruntime {method}": peer(file, method, train) for method in CALIBRATIONS}
+        for method, (count, options) in CALIBRATIONS.items():
+            entries[f"onnxruntime {method}"] = quantised(file, train.sample(count, 0), options)
     for run in runs:
         entries[run.directory.path.name] = Classifier.open(run.onnx), run.onnx.stat().st_size
     entries["first run in JAX"] = in_jax(runs[0].model()), 0
