@@ -63,7 +63,7 @@ bench-vision: .venv/installed-bench
 	$(BIN)/skipnet vision compress --config configs/vision_imagenet.toml --data $(REAL_DATA)/imagenet --out runs/bench_imagenet
 	$(BIN)/python -m benchmarks.vision.smaller_input $(REAL_DATA)/imagenet runs/bench_imagenet 152 144
 	$(BIN)/python -m benchmarks.vision.torch_pruning_peer $(REAL_DATA)/imagenet runs/bench_imagenet
-	$(BIN)/skipnet vision compress --config configs/vision_flowers.toml --data $(REAL_DATA)/flowers --out runs/bench_flowers
+	$(BIN)/skipnet vision compress --config configs/vision_flowers_quick.toml --data $(REAL_DATA)/flowers --out runs/bench_flowers
 	$(BIN)/python -m benchmarks.vision.equal_training $(REAL_DATA)/flowers runs/bench_flowers
 
 bench-essays: .venv/installed-bench

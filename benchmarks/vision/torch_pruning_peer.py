@@ -29,7 +29,7 @@ IMPORTANCES = {
     "taylor": tp.importance.GroupTaylorImportance,
 }
 RATES = 2e-5, 1e-4
-SAMPLE, TRIAL_STEPS, BISECTIONS = 64, 20, 7
+JUDGING_IMAGES, TRIAL_STEPS, BISECTIONS = 64, 20, 6
 
 
 def tensor(pixels, preprocessing):
@@ -65,13 +65,13 @@ def pruned_to(dense, macs, example, importance, everywhere):
             pruning_ratio=ratio,
             global_pruning=everywhere,
             isomorphic=everywhere,
-            round_to=8,
+            round_to=4,
             ignored_layers=[model.classifier[-1]],
             output_transform=lambda output: output.logits,
         ).step()
         return model
 
-    low, high = 0, 0.64
+    low, high = 0, 0.48
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
         low, high = (low, middle) if macs_of(pruned(middle), example) <= macs else (middle, high)
@@ -119,7 +119,8 @@ def main(data, path):
             np.stack([random_crop(x, preprocessing, rng) for x in sources]), preprocessing
         )
 
-    sample, judging = (centred(train.sample(SAMPLE, seed)) for seed in (1, 2))
+    sample = centred(train.sample(settings["calibration_images"] // 2, 1))
+    judging = centred(train.sample(JUDGING_IMAGES, 2))
     wanted, example = logits_of(dense, judging), sample[0][:1]
     for batch in sample:
         logits = dense(batch).logits
@@ -137,16 +138,15 @@ def main(data, path):
         torch.optim.swa_utils.update_bn(sample, model)
     losses = {choice: loss(model) for choice, model in candidates.items()}
     model = candidates[choice := min(losses, key=losses.get)]
-    rate = min(RATES, key=lambda rate: loss(trained(model, dense, batch_at, TRIAL_STEPS, rate)))
-    steps = math.ceil(settings["recover_epochs"] * len(train) / size)
-    model = trained(model, dense, batch_at, steps, rate)
+    if steps := math.ceil(settings["recover_epochs"] * len(train) / size):
+        rate = min(RATES, key=lambda x: loss(trained(model, dense, batch_at, TRIAL_STEPS, x)))
+        model = trained(model, dense, batch_at, steps, rate)
     show(
         "torch-pruning",
         **accuracy(logits_of(model, centred(val)).numpy(), val.labelled_for(ours.card).labels),
         macs=macs_of(model, example),
         our_macs=ours.macs,
         steps=steps,
-        rate=rate,
         choice=choice,
         losses=list(losses.items()),
     )

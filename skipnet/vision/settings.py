@@ -49,7 +49,7 @@ class CompressSettings:
     importance: Literal["fisher", "magnitude"] = "fisher"
     prune_step: Annotated[float, Field(ge=0.01, le=1)] = 0.1
     """The share of the budget that each round removes."""
-    low_rank: Fraction = 0
+    low_rank: Annotated[float, Field(ge=0, le=1)] = 0
     """The share of each round's saving that comes from splitting convolutions into two of lower
     rank, and not from removing channels and blocks."""
     reconstruct: bool = True

@@ -16,6 +16,7 @@ from skipnet.vision.inference.matching import in_words
 from skipnet.vision.inference.results import Head
 from skipnet.vision.model.checkpoint import Model
 from skipnet.vision.model.graph import BASIS
+from skipnet.vision.model.network import ConvNet
 from skipnet.vision.pruning.importance import Importance, by_fisher, by_magnitude
 from skipnet.vision.pruning.low_rank import factorised
 from skipnet.vision.pruning.planning import plan_pruning, pruned
@@ -85,23 +86,25 @@ class Steps:
         """To `share` less than the dense model's cost. A quantised model stays quantised."""
 
         def make(_: RunDirectory) -> Model:
-            s, plain = self.settings, model.dequantised()
-            seed = s.seed + len(self.stages.seconds)
-            limit = (1 - share) * self.dense.cost(s.budget)
+            s, smaller = self.settings, model.dequantised()
+            seed, limit = s.seed + len(self.stages.seconds), (1 - share) * self.dense.cost(s.budget)
             if s.low_rank:
-                part = plain.cost(s.budget) - s.low_rank * (plain.cost(s.budget) - limit)
+                part = limit + (1 - s.low_rank) * (smaller.cost(s.budget) - limit)
                 images = self._sample(1 / 2, seed)
-                network = factorised(plain, images, s.budget, part, self.spared, seed)
-                plain = Model(network, model.card)
-            plan = plan_pruning(plain, self.importance(plain, seed), s.budget, limit, self.prices)
-            if s.reconstruct:
-                network = reconstructed(plain, plan, self._sample(1, seed), self.spared)
-            else:
-                network = pruned(plain.network, plan)
-            smaller = Model(network, model.card)
+                network = factorised(smaller, images, s.budget, part, self.spared, seed)
+                smaller = Model(network, model.card)
+            if smaller.cost(s.budget) > limit:
+                smaller = Model(self._narrowed(smaller, limit, seed), model.card)
             return smaller if model.quantisation is None else self._calibrated(smaller)
 
         return self.stages.model(name, make)
+
+    def _narrowed(self, model: Model, limit: float, seed: int) -> ConvNet:
+        s = self.settings
+        plan = plan_pruning(model, self.importance(model, seed), s.budget, limit, self.prices)
+        if s.reconstruct:
+            return reconstructed(model, plan, self._sample(1, seed), self.spared)
+        return pruned(model.network, plan)
 
     def importance(self, model: Model, seed: int) -> Importance:
         if self.settings.importance == "fisher":

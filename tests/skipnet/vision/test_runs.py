@@ -255,7 +255,8 @@ def test_the_recipes_name_known_settings():
         load_recipe(path).prune
         for path in sorted(ROOT.glob("configs/**/vision_*"), key=lambda x: x.name)
     ] == [
+        0.7,
         0.42,
-        0.3,
+        0.09,
         0.5,
     ]
