@@ -51,9 +51,11 @@ def page_path(
     return page
 
 
-def write_page[R: Mapping[str, Any]](page: Path, template: str, report: R, figure: Figure) -> R:
+def write_page[R: Mapping[str, Any]](
+    page: Path, template: str, report: R, figure: Figure, **more: Any
+) -> R:
     """Writes the page and its JSON, and returns the report with `page` added. `template` is a
-    path inside this package, and gets `report`, its keys, and `figure`."""
+    path inside this package, and gets `report`, its keys, `figure` and `more`."""
     picture = io.BytesIO()
     # Users' names are text, also between dollar signs.
     for text in figure.findobj(Text):
@@ -61,7 +63,7 @@ def write_page[R: Mapping[str, Any]](page: Path, template: str, report: R, figur
     figure.savefig(picture, format="png", dpi=110)
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     html = environment.get_template(template).render(
-        report, report=report, figure=base64.b64encode(picture.getvalue()).decode()
+        report, report=report, figure=base64.b64encode(picture.getvalue()).decode(), **more
     )
     write_json(page.with_suffix(".json"), {FORMAT_KEY: FORMAT, **report})
     with replacing(page) as partial:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from skipnet.essays.data.reading import Essays
+from skipnet.essays.data.scales import Scale
 from skipnet.essays.results import Agreement
 
 FEWEST_FOR_QWK = 5
@@ -36,6 +38,19 @@ def pools(rubrics: Sequence[int | None], sizes: Sequence[int]) -> tuple[list, li
         terms.setdefault((pooled, rubric if pooled else index), []).append(index)
     members = list(terms.values())
     return members, [min(1, sum(sizes[i] for i in term) / FEWEST_FOR_QWK) for term in members]
+
+
+def mean_qwk(essays: Essays, estimates: np.ndarray, scales: Sequence[Scale]) -> list[float]:
+    """Over every scale, after rounding the estimates and before."""
+    rubrics, scores = [], []
+    for scale in scales:
+        if len(rows := scale.scored(essays)):
+            human, own = essays.scores[rows, scale.column], estimates[rows, scale.column]
+            scores.append(np.stack([human, scale.nearest(own), own.clip(scale.low, scale.high)]))
+            rubrics.append(scale.rubric)
+    terms, weights = pools(rubrics, [x.shape[1] for x in scores])
+    kappas = [qwk(x[0], x[1:]) for x in (np.hstack([scores[i] for i in t]) for t in terms)]
+    return np.average(kappas, axis=0, weights=weights).tolist()
 
 
 def pearson(first: np.ndarray, second: np.ndarray) -> float | None:

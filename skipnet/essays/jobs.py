@@ -1,21 +1,21 @@
 """A run applied to a file: its scores, or their agreement with people's."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from runkit.errors import UserError
 from runkit.storage.paths import local_path
-from skipnet.essays.data.grades import as_written
 from skipnet.essays.data.reading import read_essays
+from skipnet.essays.report.columns import SCORED_COLUMNS, reason_columns, score_columns
 from skipnet.essays.results import Report, ScoredFile
 from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import EssayColumns, ScoredColumns
 from skipnet.tables import column_key, csv_path, header_with, write_csv
+from skipnet.tables.new_columns import Cell, workbook_path, write_workbook
 
 RUN_FILES = ("report.html", "report.json")
-
-_SCORED_COLUMNS = rb'"predicted_score"(,"predicted_[^"]*")*,"review_reason"(,"provisional_[^"]*")+'
 
 
 def score_file(
@@ -24,44 +24,56 @@ def score_file(
     out: str | Path,
     columns: EssayColumns | None = None,
     prompt: str | None = None,
+    *,
+    review: float = 0,
+    reasons_from: str | Path | None = None,
 ) -> ScoredFile:
-    """Copy a table to a CSV file, with a score or a reason for human review on each row.
+    """Copy a table, with a score or a reason for human review on each row.
 
     Args:
         scorer: From `Scorer.load`.
         data: A table of essays.
-        out: The CSV file. It may replace only one that this function wrote.
+        out: A .csv or .xlsx file. It may replace only one that this function wrote.
         columns: By default, those that training used or those with the usual names.
         prompt: The prompt of all the essays, in place of a column.
+        review: Also flag the least certain essays, until this share of them is flagged.
+        reasons_from: A table of marked essays, beside which each score is explained.
 
     Returns:
-        The counts of rows and of flags.
+        The counts of rows and of flags, and the run's verdict.
 
     Raises:
-        UserError: If the table cannot be read or has an unknown prompt, or `out` is taken.
+        UserError: If a table cannot be read or has an unknown prompt, or `out` is taken.
     """
-    data = local_path(data)
-    path = csv_path(out, "score", _SCORED_COLUMNS, data)
+    data, suffix = local_path(data), Path(out).suffix.lower()
+    if suffix not in (".csv", ".xlsx"):
+        raise UserError(f"{out}: give an --out that ends in .csv or .xlsx")
+    if not 0 <= review <= 1:
+        raise UserError(f"--review is {review:g}; give a share from 0 to 1, such as 0.2")
+    if review and not scorer.intervals:
+        raise UserError("this run is from a release with no intervals; train again for --review")
+    if suffix == ".csv":
+        path = csv_path(out, "score", SCORED_COLUMNS, data)
+    else:
+        path = workbook_path(out, "score", data)
     columns = columns or EssayColumns()
     table, essays, _ = read_essays(data, columns, scorer.columns)
-    kinds = ["score", *(f"{name}_score" for name in scorer.columns.score_column[1:])]
-    added = [*(f"predicted_{k}" for k in kinds), "review_reason"]
-    added += [f"provisional_{kind}" for kind in kinds]
-    header = header_with(table, added)
-    scores = scorer.score_essays(scorer.with_prompts(essays, prompt), columns.score_range)
-
-    def cells(provisional: np.ndarray, reason: str) -> list[str]:
-        given = [
-            "" if np.isnan(x) or reason == "empty" else _cell(as_written(x, grades))
-            for x, grades in zip(provisional, scorer.grades, strict=True)
-        ]
-        return [*([""] * len(given) if reason else given), reason, *given]
-
-    found = map(cells, scores.provisional, scores.reasons.tolist())
-    rows = (own + new for own, new in zip(table.rows, found, strict=True))
-    write_csv(path, [header, *rows])
-    setting = scorer.setting
-    return {"essays": len(essays), "review_reasons": scores.flags, "out": str(path), **setting}
+    header_with(table, ["predicted_score", "review_reason"])  # Refuses before the slow part.
+    marked = reasons_from and scorer.read_marked(reasons_from, columns, prompt)
+    reading = scorer.read(scorer.with_prompts(essays, prompt), columns.score_range)
+    scores = reading.scores().reviewing(review)
+    added = score_columns(scorer, reading, scores)
+    if marked:
+        added |= reason_columns(scorer, reading, scores, *marked)
+    header, rows = header_with(table, list(added)), list(zip(*added.values(), strict=True))
+    if suffix == ".csv":
+        joined = (own + _as_text(new) for own, new in zip(table.rows, rows, strict=True))
+        write_csv(path, [header, *joined])
+    else:
+        write_workbook(path, table, list(added), rows)
+    scorer.warn()
+    counts = {"essays": len(essays), "review_reasons": scores.flags}
+    return {**counts, "out": str(path), "verdict": scorer.verdict, **scorer.setting}  # type: ignore[typeddict-item]
 
 
 def evaluate(
@@ -118,5 +130,5 @@ def evaluate(
     return write_report(report, page) if page else report
 
 
-def _cell(score: float | str) -> str:
-    return score if isinstance(score, str) else f"{score:.10g}"
+def _as_text(cells: Sequence[Cell]) -> list[str]:
+    return [f"{x:.10g}" if isinstance(x, float) else x or "" for x in cells]

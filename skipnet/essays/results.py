@@ -1,8 +1,20 @@
 """What the calls return, and what a run stores. docs/essays/reference.md explains each key."""
 
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from skipnet.settings import Precision
+
+NEUTRAL_WORDS = {
+    "gibberish": "with unfamiliar wording",
+    "off prompt": "unlike other answers to the prompt",
+    "copied": "close to the source text",
+    "padded": "with little on the topic",
+    "repeated": "with repeated passages",
+    "stray punctuation": "with unusual punctuation",
+    "too long": "unusually long",
+}
+"""How a reason for review is shown. A flag says what the scorer cannot judge, and not that the
+writer did wrong."""
 
 
 class Agreement(TypedDict):
@@ -18,6 +30,7 @@ class Figures(Agreement):
     qwk_interval: list[float]
     human_qwk: float | None
     length_only_qwk: float | None
+    coverage: float | None
 
 
 class PromptReport(Figures):
@@ -37,7 +50,24 @@ class SubgroupReport(TypedDict):
     exact: float
 
 
+class ReviewPoint(TypedDict):
+    share: float
+    qwk: float
+    random_qwk: float
+
+
+class CurvePoint(TypedDict):
+    essays: int
+    qwk: float
+
+
+class Verdict(TypedDict):
+    decision: Literal["fit to use", "use with care", "do not use"]
+    findings: list[str]
+
+
 class ColumnReport(Figures):
+    review: list[ReviewPoint]
     pooled_qwk: float
     pooled_qwk_of_prompt_means: float
     prompts: dict[str, PromptReport]
@@ -64,6 +94,7 @@ class LeftOut(TypedDict):
 class Report(ColumnReport):
     """The figures of the first score column, with those of the others under `traits`."""
 
+    verdict: Verdict
     column: str
     traits: dict[str, ColumnReport]
     flagged: float
@@ -76,9 +107,10 @@ class Report(ColumnReport):
 
 
 class TrainReport(Report):
-    """The report on the test part, with the size of each part and the run's folder."""
+    """The report on essays that were held out, with the size of each part and the run's folder."""
 
     split: dict[str, int]
+    learning_curve: NotRequired[list[CurvePoint]]
     minutes: float
     run: str
 
@@ -89,6 +121,7 @@ class ScoredFile(Setting):
     essays: int
     review_reasons: dict[str, int]
     out: str
+    verdict: Verdict | None
 
 
 class Baseline(TypedDict):
@@ -106,5 +139,7 @@ class ScorerRecord(TypedDict):
     baselines: list[Baseline]
     tuning: NotRequired[object]
     share_read: NotRequired[float]
+    learning_curve: NotRequired[list[CurvePoint]]
+    held_out_reasons: NotRequired[list[str]]
     candidates: list[Candidate]
     chosen: Candidate

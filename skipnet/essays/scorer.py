@@ -1,47 +1,52 @@
 """A trained scorer: scores for the essays that it can judge, and flags for the others."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from jaxtyping import Float
 
 from runkit.cli.console import say
 from runkit.distributed.devices import data_mesh
 from runkit.errors import UserError
 from runkit.settings import parse
+from runkit.storage.paths import local_path
 from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.essays.data.grades import Grades, as_written
-from skipnet.essays.data.reading import ONLY_PROMPT, Essays
+from skipnet.essays.data.reading import ONLY_PROMPT, Essays, read_essays
 from skipnet.essays.data.scales import (
     Scale,
     declared_scale,
     general_for,
     parse_ranges,
+    scales_of,
     sorted_prompts,
 )
+from skipnet.essays.heads.anchors import FEWEST_ANCHORS, anchored
+from skipnet.essays.heads.dense import DenseHead
+from skipnet.essays.heads.intervals import Intervals
+from skipnet.essays.heads.marking import Head, Marker, Scores, estimates_of, markers_of, marks_of
+from skipnet.essays.heads.ridge import RidgeHead
 from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.copying import CopiedText
-from skipnet.essays.model.dense import DenseHead
 from skipnet.essays.model.encoder import Encoder
+from skipnet.essays.model.examples import Examples
 from skipnet.essays.model.lexical import LexicalFeatures
 from skipnet.essays.model.padding import PaddingDetector, detect
-from skipnet.essays.model.ridge import RidgeHead
 from skipnet.essays.model.validity import ValidityChecks
-from skipnet.essays.results import ScorerRecord, Setting
-from skipnet.essays.settings import ScoredColumns, TrainSettings
+from skipnet.essays.report.verdict import in_words, verdict_of
+from skipnet.essays.results import ColumnReport, ScorerRecord, Setting, Verdict
+from skipnet.essays.settings import EssayColumns, ScoredColumns, TrainSettings
 from skipnet.hub import same_model
 from skipnet.settings import Precision
+from skipnet.tables import Table
 
 SYSTEM = "skipnet.essays"
 FORMAT = 2
 """Of the weights file. Format 1 has no number, no grades, and no defence against padding."""
-type Head = RidgeHead | DenseHead
 
 
 class Score(NamedTuple):
@@ -52,18 +57,25 @@ class Score(NamedTuple):
     review_reason: str | None
     provisional: dict[str, float | str]
     """The model's score in each column that the prompt has, even for a flagged essay."""
+    interval: tuple[float | str, float | str] | None = None
+    """The lowest and highest score that a person is likely to give, 9 times in 10."""
 
 
-class Scores(NamedTuple):
-    provisional: Float[np.ndarray, "essays columns"]
+class Reading(NamedTuple):
+    """Essays that the network has read, and what will score them."""
+
+    examples: Examples
     reasons: np.ndarray
-    scales: list[Scale]
-    """The run's own, and then those of the prompts that it has not seen."""
     words: np.ndarray
+    markers: list[Marker]
 
     @property
-    def flags(self) -> dict[str, int]:
-        return dict(Counter(filter(None, self.reasons.tolist())))
+    def prompts(self) -> np.ndarray:
+        return self.examples.essays.prompts
+
+    def scores(self) -> Scores:
+        marks = marks_of(self.markers, estimates_of(self.markers, self.examples), self.prompts)
+        return Scores(marks, self.reasons, [marker.scale for marker in self.markers], self.words)
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,9 @@ class Scorer:
     skipping: bool
     record: ScorerRecord
     arrays: dict[str, np.ndarray]
+    verdict: Verdict | None = None
+    """From the run's report, if it has one."""
+    anchors: tuple[Marker, ...] = ()
 
     @classmethod
     def load(
@@ -106,7 +121,59 @@ class Scorer:
         folder = same_model(model or description["model"], directory)
         backbone = Backbone.open(folder, settings, data_mesh(devices))
         skipping = chosen["skipping"] if skipping is None else skipping
-        return cls(backbone, precision or chosen["precision"], skipping, record, arrays)
+        report = directory.summary()
+        verdict = verdict_of(cast(ColumnReport, report)) if report else None
+        return cls(backbone, precision or chosen["precision"], skipping, record, arrays, verdict)
+
+    def anchored(
+        self, data: str | Path, columns: EssayColumns | None = None, prompt: str | None = None
+    ) -> "Scorer":
+        """A scorer that also knows the new prompts in a table of marked essays. It trains nothing.
+
+        Args:
+            data: A table with at least 20 marked essays for each new prompt.
+            columns: By default, those that training used or those with the usual names.
+            prompt: The prompt of all the essays, in place of a column.
+
+        Raises:
+            UserError: If the table has no new prompt, or too few essays for one.
+        """
+        if not isinstance(head := self._head, RidgeHead):
+            raise UserError("a run of --method paper takes no --anchors; train one without it")
+        _, essays = self.read_marked(data, columns := columns or EssayColumns(), prompt)
+        essays = essays.take(
+            ~np.isin(essays.prompts, self.prompts) & ~np.isnan(essays.scores[:, 0])
+        )
+        if not len(essays):
+            raise UserError(
+                f"{data}: has no marked essay on a prompt that is new to the run; name the new one "
+                "with --prompt or in a prompt column"
+            )
+        for name in sorted_prompts(essays.prompts):
+            if (count := len(essays.take(essays.prompts == name).distinct())) < FEWEST_ANCHORS:
+                raise UserError(
+                    f"{data}: has {count} marked essays on prompt {name[:40]!r}, and anchoring "
+                    f"needs {FEWEST_ANCHORS}; add more"
+                )
+        ranges = parse_ranges(columns.score_range, self.grades[0])
+        scales = scales_of(essays, self.columns.score_column[:1], ranges)
+        examples = self.examples(essays)[0]
+        markers = (anchored(head, examples.take(scale.scored(essays)), scale) for scale in scales)
+        return replace(self, anchors=tuple(markers))
+
+    def read_marked(
+        self, data: str | Path, columns: EssayColumns, prompt: str | None
+    ) -> tuple[Table, Essays]:
+        """A table's essays, with their scores in the first score column."""
+        known = replace(self.columns, score_column=self.columns.score_column[:1], rater_column=())
+        asked = ScoredColumns(text_column=columns.text_column, prompt_column=columns.prompt_column)
+        table, essays, _ = read_essays(local_path(data), asked, known, self.grades[:1])
+        return table, self.with_prompts(essays, prompt)
+
+    def warn(self) -> None:
+        """Repeats the run's verdict, unless that was good."""
+        if self.verdict and self.verdict["decision"] != "fit to use":
+            say(in_words(self.verdict))
 
     def score(
         self,
@@ -138,11 +205,16 @@ class Scorer:
         essays = self.with_prompts(Essays.of(texts, prompts, wheres))
         found = self.score_essays(essays, score_range)
         names, scores = self.columns.score_column, []
-        for row, reason in zip(found.provisional.tolist(), found.reasons.tolist(), strict=True):
+        ends = np.stack([found.marks.low[:, 0], found.marks.high[:, 0]], 1).tolist()
+        rows = zip(found.provisional.tolist(), found.reasons.tolist(), ends, strict=True)
+        for row, reason, (low, high) in rows:
             columns = zip(names, row, self.grades, strict=True)
             provisional = {n: as_written(x, grades) for n, x, grades in columns if not np.isnan(x)}
-            score = None if reason else provisional.get(names[0])
-            scores.append(Score(score, reason or None, provisional))
+            score, interval = None if reason else provisional.get(names[0]), None
+            if not reason and not np.isnan(low):
+                interval = as_written(low, self.grades[0]), as_written(high, self.grades[0])
+            scores.append(Score(score, reason or None, provisional, interval))
+        self.warn()
         return scores
 
     def with_prompts(self, essays: Essays, prompt: str | None = None) -> Essays:
@@ -160,26 +232,29 @@ class Scorer:
 
     def score_essays(self, essays: Essays, score_range: str | Sequence[str] = ()) -> Scores:
         """`score` for essays that have been checked, with the result as arrays."""
-        unseen = self._unseen_scales(essays, score_range)
-        scales: list[tuple[Scale, int | None]] = [(s, n) for n, s in enumerate(self.scales)]
+        return self.read(essays, score_range).scores()
+
+    def read(self, essays: Essays, score_range: str | Sequence[str] = ()) -> Reading:
+        markers = [*markers_of(self._head, self.scales, self.intervals), *self.anchors]
+        markers += self._unseen_markers(essays, score_range)
+        return Reading(*self.examples(essays), markers)
+
+    def examples(self, essays: Essays) -> tuple[Examples, np.ndarray, np.ndarray]:
+        """The essays as a head sees them, their reasons for review, and their lengths in words."""
         prompts = prompt_numbers(essays, self.prompts)
         texts, copied = essays.texts, np.zeros(len(essays))
-        if stored := self._part("copied"):
+        if stored := self.part("copied"):
             texts, copied = CopiedText(**stored).removed(texts, prompts)
         lexical = LexicalFeatures.of(texts, self.backbone.tokenizer)
-        detector = PaddingDetector(**probes) if (probes := self._part("padding")) else None
+        detector = PaddingDetector(**probes) if (probes := self.part("padding")) else None
         found = detect(detector, self.backbone, self._encoder, lexical, prompts, [self._route])
         [examples] = found.examples(essays, lexical, self.backbone)
-        provisional = np.full((len(essays), len(self.columns.score_column)), np.nan)
-        blank = lexical.lengths == 0
-        for scale, index in scales + unseen:
-            if len(rows := np.flatnonzero(essays.prompts == scale.prompt)):
-                estimates = self._head.estimate(examples.take(rows), index, scale)
-                nearest = scale.nearest(estimates)
-                provisional[rows, scale.column] = np.where(blank[rows], scale.low, nearest)
         reasons = self.validity.reasons(lexical, prompts, copied, examples.padded, examples.stray)
-        words = lengths_with_copies(lexical, copied)
-        return Scores(provisional, reasons, [scale for scale, _ in scales + unseen], words)
+        return examples, reasons, lengths_with_copies(lexical, copied)
+
+    @cached_property
+    def intervals(self) -> Intervals | None:
+        return Intervals(**stored) if (stored := self.part(f"intervals/{self._route}")) else None
 
     @cached_property
     def grades(self) -> list[Grades]:
@@ -202,26 +277,25 @@ class Scorer:
     def setting(self) -> Setting:
         return {"precision": self.precision, "layers": len(self.backbone.routes[self._route])}
 
-    def _unseen_scales(
-        self, essays: Essays, score_range: str | Sequence[str]
-    ) -> list[tuple[Scale, int | None]]:
-        """Each with the number of the rubric's head that scores it, if one does."""
-        ranges = parse_ranges(score_range, self.grades[0])
-        scales: list[tuple[Scale, int | None]] = []
-        for prompt in sorted_prompts(essays.prompts[~np.isin(essays.prompts, self.prompts)]):
+    def _unseen_markers(self, essays: Essays, score_range: str | Sequence[str]) -> list[Marker]:
+        ranges, markers = parse_ranges(score_range, self.grades[0]), []
+        known = [*self.prompts, *(anchor.scale.prompt for anchor in self.anchors)]
+        for prompt in sorted_prompts(essays.prompts[~np.isin(essays.prompts, known)]):
             declared = declared_scale(ranges, prompt)
             if general := general_for(self.scales, declared):
                 say(f"prompt {prompt[:40]!r} is new, and is scored by what the others share")
-                scales += [(self.scales[n]._replace(prompt=prompt), n) for n in general]
+                markers += [
+                    Marker(self.scales[n]._replace(prompt=prompt), self._head, n) for n in general
+                ]
             elif declared:
-                scales.append((declared, None))
+                markers.append(Marker(declared, self._head, None))
             else:
                 raise UserError(
                     f"{essays.wheres[np.argmax(essays.prompts == prompt)]}: the run has not seen "
-                    f"prompt {prompt[:40]!r}, only {self._listed}; correct it, or give its "
-                    "--score-range LOW:HIGH for rougher scores"
+                    f"prompt {prompt[:40]!r}, only {self._listed}; correct it, give "
+                    "--anchors with some marked essays, or give --score-range LOW:HIGH for a rank"
                 )
-        return scales
+        return markers
 
     @property
     def _listed(self) -> str:
@@ -234,19 +308,19 @@ class Scorer:
     @cached_property
     def _encoder(self) -> Encoder:
         backbone = self.backbone
-        return Encoder.trained(backbone.folder, self._part("tuned"), self.precision, backbone.mesh)
+        return Encoder.trained(backbone.folder, self.part("tuned"), self.precision, backbone.mesh)
 
     @cached_property
     def _head(self) -> Head:
         if self.backbone.settings.method == "paper":
-            return DenseHead.of(self.backbone, len(self.columns.score_column), self._part("tuned"))
-        return RidgeHead(**self._part(f"heads/{self._route}"))
+            return DenseHead.of(self.backbone, len(self.columns.score_column), self.part("tuned"))
+        return RidgeHead(**self.part(f"heads/{self._route}"))
 
     @cached_property
     def validity(self) -> ValidityChecks:
-        return ValidityChecks(**self._part("screen"))
+        return ValidityChecks(**self.part("screen"))
 
-    def _part(self, name: str) -> dict[str, Any]:
+    def part(self, name: str) -> dict[str, Any]:
         found = (key for key in self.arrays if key.startswith(f"{name}/"))
         return {key.removeprefix(f"{name}/"): self.arrays[key] for key in found}
 

@@ -52,7 +52,9 @@ class TrainSettings(ScoredColumns):
 
     method: Literal["default", "paper"] = "default"
     """The paper's cuts an essay at one window, and rounds a dense head's output on [CLS]."""
-    tuning: Literal["lora", "full", "frozen"] = "lora"
+    tuning: Literal["lora", "full", "frozen"] | None = None
+    """By default lora. Under 1,000 essays, the default is to leave DistilBERT frozen, to train on
+    every essay, and to report by cross-validation."""
     rank: PositiveInt = 16
     window: Annotated[int, Field(ge=16)] = 256
     """How many tokens attend to each other. A longer essay takes several windows."""

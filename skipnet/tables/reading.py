@@ -29,6 +29,14 @@ class Row(NamedTuple):
     cells: dict[str, str]
 
 
+class Place(NamedTuple):
+    """Where a table lies in a workbook."""
+
+    sheet: str
+    rows: Sequence[int]
+    """From 1, and the header's first."""
+
+
 class Table(NamedTuple):
     """Every column, and every row that is not blank."""
 
@@ -36,6 +44,7 @@ class Table(NamedTuple):
     names: list[str]
     wheres: list[str]
     rows: list[list[str]]
+    place: Place | None = None
 
     def has(self, column: str) -> bool:
         return _has(self.names, [[column]])
@@ -152,8 +161,11 @@ def _from_workbook(path: Path, needs: Needs) -> Table:
     [(sheet, candidates)] = fitting
     number = choose_header(candidates, where := f"{path}, {sheet.name}, row").number
     header, *rows = sheet.as_shown()[number - sheet.corner[0] - 1 :]
-    body = ((f"{where} {n}", cells) for n, cells in enumerate(rows, number + 1))
-    return _checked(path, header, body, needs)
+    numbers = {f"{where} {n}": n for n in range(number + 1, number + 1 + len(rows))}
+    table = _checked(path, header, zip(numbers, rows, strict=True), needs)
+    return table._replace(
+        place=Place(sheet.name, [number, *map(numbers.__getitem__, table.wheres)])
+    )
 
 
 def _checked(

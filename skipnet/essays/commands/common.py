@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from runkit.cli.command import Options, Result
 from runkit.cli.console import table
+from skipnet.essays.report.verdict import in_words
+from skipnet.essays.settings import EssayColumns
 from skipnet.settings import Precision
 
 if TYPE_CHECKING:
@@ -25,18 +27,22 @@ class RunFlags(Options):
     """Run every layer, whatever validation chose."""
     model: str | None = None
     """Where the pretrained model is now, if its folder has moved."""
+    anchors: Path | None = None
+    """A table of 20 or more marked essays for each prompt that the run has not seen."""
 
-    def scorer(self) -> "Scorer":
+    def scorer(self, columns: EssayColumns) -> "Scorer":
         from skipnet.essays.scorer import Scorer
 
         skipping = False if self.dense else None
-        return Scorer.load(self.run, precision=self.precision, skipping=skipping, model=self.model)
+        own = Scorer.load(self.run, precision=self.precision, skipping=skipping, model=self.model)
+        return own.anchored(self.anchors, columns, self.prompt) if self.anchors else own
 
 
 def describe_report(report: Result) -> str:
     rows = {f"prompt {name[:30]}": row for name, row in report["prompts"].items()}
     rows |= {"mean": report} | {f"mean of {name}": row for name, row in report["traits"].items()}
     lines = [
+        in_words(report["verdict"]),
         table({name: {key: row[key] for key in _SHOWN} for name, row in rows.items()}),
         "mean QWK {qwk:.3f}, 95% interval {qwk_interval[0]:.3f} to {qwk_interval[1]:.3f}; "
         "{flagged:.1%} flagged for review".format(**report),

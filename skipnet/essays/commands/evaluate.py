@@ -27,4 +27,6 @@ def main(flags: Flags) -> Report:
 
     out = flags.out or flags.run / "evaluations" / f"{flags.data.stem}.html"
     columns = part_of(flags, ScoredColumns)
-    return evaluate(flags.scorer(), flags.data, out, columns, flags.prompt, flags.include_seen)
+    return evaluate(
+        flags.scorer(columns), flags.data, out, columns, flags.prompt, flags.include_seen
+    )

@@ -29,6 +29,13 @@ _USUAL = [
         "low medium high",
         "fail pass merit distinction",
         "poor fair good excellent",
+        "emerging developing proficient advanced",
+        "beginning developing proficient advanced",
+        "beginning emerging developing proficient advanced",
+        "novice apprentice proficient distinguished",
+        "beginner intermediate advanced",
+        "emerging expected exceeding",
+        "below approaching meets exceeds",
     )
 ]
 

@@ -10,7 +10,8 @@ from runkit.storage.files import read_text
 from skipnet.essays.data.reading import Essays
 from skipnet.tables import Table
 
-_PART_CYCLE = np.array([0, 1, 0, 2, 0])
+FOLDS = 5
+_PART_OF_FOLD = np.array([0, 1, 0, 2, 0])
 
 
 class Split(NamedTuple):
@@ -22,14 +23,19 @@ class Split(NamedTuple):
 
 
 def random_split(essays: Essays, seed: int) -> Split:
-    """60/20/20 within each prompt and score, whatever the rows' order. Copies stay together."""
+    """60/20/20."""
+    parts = _PART_OF_FOLD[fold_numbers(essays, seed)]
+    return Split(*(np.flatnonzero(parts == part) for part in range(3)))
+
+
+def fold_numbers(essays: Essays, seed: int) -> np.ndarray:
+    """Equal folds within each prompt and score, whatever the rows' order. Copies stay together."""
     _, first, copy_of = np.unique(essays.digests(), return_index=True, return_inverse=True)
     prompts = np.unique(essays.prompts[first], return_inverse=True)[1]
     scores = essays.scores[first]
     shuffled = np.random.default_rng(seed).permutation(len(first))
     order = np.lexsort([shuffled, scores[:, 0], *np.isnan(scores).T, prompts])
-    parts = np.resize(_PART_CYCLE, len(order))[np.argsort(order)][copy_of]
-    return Split(*(np.flatnonzero(parts == part) for part in range(3)))
+    return np.argsort(order)[copy_of] % FOLDS
 
 
 def listed_split(table: Table, id_column: str | None, folder: Path, fold: int) -> Split:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale
 from skipnet.essays.model.backbone import Backbone
-from skipnet.essays.model.ridge import Examples
+from skipnet.essays.model.examples import Examples
 from skipnet.transformer.tuning import Tuned, holding
 
 

@@ -13,8 +13,9 @@ from scipy.sparse.linalg import lsqr
 from skipnet.essays.agreement import pearson
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import RARE_BELOW, Scale, rows_to_learn_from, rubric_rows
+from skipnet.essays.model.examples import Examples
 from skipnet.essays.model.lexical import LexicalFeatures
-from skipnet.essays.model.privacy import FEWEST_WRITERS, suppressed
+from skipnet.essays.model.privacy import FEWEST_WRITERS
 
 # Penalties are relative to a vector, or a bag of tokens, of length 1.
 SURFACE_GAIN = 0.5
@@ -26,32 +27,6 @@ PRIOR_ESSAYS = 10
 RUBRIC_ESSAYS = 50
 """The weight of a rubric's head, beside a prompt's own."""
 ENOUGH_TO_DISTIL = 200
-
-
-class Examples(NamedTuple):
-    """Essays as a head sees them."""
-
-    essays: Essays
-    lexical: LexicalFeatures
-    vectors: Float[np.ndarray, "essays width"]
-    penalties: Float[np.ndarray, " essays"]
-    """For padding and stray marks, in standard deviations of the score."""
-    padded: Float[np.ndarray, " essays"]
-    stray: Float[np.ndarray, " essays"]
-    """The shares of the tokens that are padding, and stray marks."""
-
-    def take(self, rows: np.ndarray) -> "Examples":
-        essays, lexical, *arrays = self
-        return Examples(essays.take(rows), lexical.take(rows), *(x[rows] for x in arrays))
-
-    @property
-    def essay_counts(self) -> Float[np.ndarray, " vocabulary"]:
-        """How many different essays use each token, or 0 if only a few do."""
-        return suppressed(self.lexical.occurs[self.essays.distinct()].sum(0))
-
-    @property
-    def features(self) -> Float[np.ndarray, "essays features"]:
-        return np.hstack([self.lexical.surface, self.vectors])
 
 
 @dataclass(frozen=True)
@@ -85,10 +60,16 @@ class RidgeHead:
         return scale.score_at(share_mean + share_spread * (outputs - mean) / spread)
 
 
-def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) -> RidgeHead:
+def rarity_in(examples: Examples) -> Float[np.ndarray, " vocabulary"]:
+    """The inverse document frequency of each token."""
+    return 1 + np.log((1 + len(examples.essays)) / (1 + examples.essay_counts))
+
+
+def fit_ridge(
+    train: Examples, validation: Examples, scales: Sequence[Scale], rarity: np.ndarray
+) -> RidgeHead:
     """Prompts on one rubric are also fitted as one. A prompt's head moves from that fit to its own
     as its essays grow in number, and a rare prompt has only the rubric's."""
-    rarity = 1 + np.log((1 + len(train.essays)) / (1 + train.essay_counts))
     pooled, pooled_checks = (rubric_rows(part.essays, scales) for part in (train, validation))
     subsets: dict[Scale | int | None, _Subset] = {}
     rare: dict[int | None, list[Scale]] = {}
@@ -113,7 +94,7 @@ def fit_ridge(train: Examples, validation: Examples, scales: Sequence[Scale]) ->
     for rubric, members in rare.items():
         if len(rows := rubric_rows(train.essays, members)[rubric]) > 1:
             parts.append((members[0], train.take(rows)))
-    gains = _gains([part for _, part in parts])
+    gains = gains_of([part for _, part in parts])
     by_column = [
         _fit_shared([(scale, part) for scale, part in parts if scale.column == column], gains)
         for column in range(1 + max(scale.column for scale in scales))
@@ -159,7 +140,7 @@ def distil(head: RidgeHead, full: Examples, fast: Examples, scales: Sequence[Sca
     by_rows: dict[tuple[int, ...], list[int]] = {}
     for index, rows in enumerate(rows_to_learn_from(full.essays, scales, ENOUGH_TO_DISTIL)):
         by_rows.setdefault(tuple(rows), []).append(index)
-    gains = _gains([fast.take(np.array(rows)) for rows in by_rows])
+    gains = gains_of([fast.take(np.array(rows)) for rows in by_rows])
     theirs, ours = full.features, fast.features
 
     def student(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -188,8 +169,8 @@ def residual_targets(
     """Standardised scores, less what length and the like explain: what the network must learn."""
     left = np.full_like(essays.scores, np.nan)
     for scale, rows in zip(scales, rows_to_learn_from(essays, scales), strict=True):
-        surface = SURFACE_GAIN * _standard(lexical.surface[rows])
-        scores = _standard(essays.scores[rows, scale.column])
+        surface = SURFACE_GAIN * standard(lexical.surface[rows])
+        scores = standard(essays.scores[rows, scale.column])
         own = essays.prompts[rows] == scale.prompt
         explained = surface @ _ridge(surface, scores, BAG_PENALTY)
         left[rows[own], scale.column] = (scores - explained)[own]
@@ -211,7 +192,7 @@ class _Fit(NamedTuple):
     def of(
         cls, part: Examples, scale: Scale, gains: np.ndarray, shared: np.ndarray, rarity: np.ndarray
     ) -> "_Fit":
-        centred, scores = _centred(part.features), _standard(part.essays.scores[:, scale.column])
+        centred, scores = _centred(part.features), standard(part.essays.scores[:, scale.column])
         left = (scores - centred @ shared) * (len(scores) >= FEWEST_WRITERS)
         by_vector = [shared + gains * _ridge(centred * gains, left, p) for p in OWN_PENALTIES]
         measures = part.lexical.surface.shape[1]
@@ -251,14 +232,14 @@ def _fit_shared(
 ) -> tuple[np.ndarray, list[float]]:
     design = np.vstack([_centred(part.features) * gains for _, part in parts])
     scores = [part.essays.scores[:, scale.column] for scale, part in parts]
-    shared = gains * _ridge(design, np.concatenate(list(map(_standard, scores))), SHARED_PENALTY)
+    shared = gains * _ridge(design, np.concatenate(list(map(standard, scores))), SHARED_PENALTY)
     outputs = np.concatenate([part.features @ shared for _, part in parts])
     shares = [scale.share(given) for (scale, _), given in zip(parts, scores, strict=True)]
     typical = np.mean([(share.mean(), share.std()) for share in shares], axis=0)
     return shared, [outputs.mean(), outputs.std(), *typical]
 
 
-def _gains(parts: list[Examples]) -> np.ndarray:
+def gains_of(parts: list[Examples]) -> np.ndarray:
     """What puts each feature on the penalties' scale, by its spread within a prompt."""
     sizes = [len(part.vectors) for part in parts]
     variance = np.average([part.features.var(0) for part in parts], axis=0, weights=sizes)
@@ -287,5 +268,5 @@ def _centred(x: np.ndarray) -> np.ndarray:
     return x - x.mean(0)
 
 
-def _standard(x: np.ndarray) -> np.ndarray:
+def standard(x: np.ndarray) -> np.ndarray:
     return _centred(x) / (x.std(0) + 1e-9)

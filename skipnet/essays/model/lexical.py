@@ -15,6 +15,8 @@ from skipnet.transformer.loading.tokenizer import Tokenizer
 
 REPEAT_WORDS = 8
 """A run of this many words that has been written already is a repeat."""
+WORDS, RATES, WORD_LENGTH = 3, slice(7, 10), 10
+"""Places among the surface measures. The rates are of commas, long words and capitals."""
 _WORD = re.compile(r"[^\W_]+(?:['\u2019][^\W_]+)?")
 _SENTENCE_END = re.compile(r"[.!?][\"'\u201d\u2019)]*\s+|\n\s*\n\s*")
 

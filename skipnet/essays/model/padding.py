@@ -16,8 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.encoder import Encoder, Route, in_batches
+from skipnet.essays.model.examples import Examples
 from skipnet.essays.model.lexical import LexicalFeatures, sentences_of
-from skipnet.essays.model.ridge import Examples
 from skipnet.essays.model.windows import Packed, Rows, pack, windows_of
 from skipnet.transformer.flat import Flat
 

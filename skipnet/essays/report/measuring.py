@@ -9,12 +9,26 @@ from runkit.errors import UserError
 from skipnet.essays.agreement import agreement, pools, qwk
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale, sorted_prompts
-from skipnet.essays.results import Baseline, ColumnReport, PromptReport, Report, SubgroupReport
-from skipnet.essays.scorer import Scorer, Scores
+from skipnet.essays.heads.marking import Marks, Scores, review_order
+from skipnet.essays.report.baselines import baseline_scores
+from skipnet.essays.report.verdict import verdict_of
+from skipnet.essays.results import ColumnReport, PromptReport, Report, ReviewPoint, SubgroupReport
+from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import ScoredColumns
 from skipnet.intervals import interval, resampled
 
-_AVERAGED = ("qwk", "exact", "adjacent", "pearson", "smd", "human_qwk", "length_only_qwk")
+_AVERAGED = (
+    "qwk",
+    "exact",
+    "adjacent",
+    "pearson",
+    "smd",
+    "human_qwk",
+    "length_only_qwk",
+    "coverage",
+)
+REVIEWED_SHARES = 0, 0.05, 0.1, 0.2, 0.3, 0.5
+RANDOM_ORDERS = 20
 
 
 class _PromptScores(NamedTuple):
@@ -27,16 +41,17 @@ class _PromptScores(NamedTuple):
     by_length: np.ndarray
     """NaN for a prompt that the run has not seen."""
     by_mean: np.ndarray
+    covered: np.ndarray
+    """1 where the interval holds the human score, and NaN where there is no interval."""
 
     @classmethod
-    def of(cls, scale: Scale, baseline: Baseline | None, essays: Essays, scores: Scores) -> Self:
-        rows = scale.scored(essays)
-        human, model = (x[rows, scale.column] for x in (essays.scores, scores.provisional))
-        lengthwise, mean = human * np.nan, human.mean()
-        if baseline:
-            levels = np.searchsorted(baseline["words"], scores.words[rows])
-            lengthwise, mean = np.take(baseline["levels"], levels), baseline["mean"]
-        return cls(scale, rows, human, model, lengthwise, scale.nearest(np.full(len(rows), mean)))
+    def of(cls, scale: Scale, essays: Essays, scores: Scores, baselines: np.ndarray) -> Self:
+        rows, marks = scale.scored(essays), scores.marks
+        tables = essays.scores, marks.provisional, marks.low, marks.high, baselines
+        human, model, low, high, simple = (x[rows, scale.column] for x in tables)
+        mean = scale.nearest(np.nan_to_num(simple[:, 1], nan=human.mean()))
+        covered = np.where(np.isnan(low), np.nan, (low <= human) & (human <= high))
+        return cls(scale, rows, human, model, simple[:, 0], mean, covered)
 
     @classmethod
     def joined(cls, parts: Sequence["_PromptScores"]) -> "_PromptScores":
@@ -48,10 +63,32 @@ def measure(scorer: Scorer, essays: Essays, columns: ScoredColumns, left_out: di
     """The report. Flagged essays count, by provisional score: leaving them out would flatter."""
     scores = scorer.score_essays(essays, columns.score_range)
     baselines = dict(zip(scorer.scales, scorer.record["baselines"], strict=True))
+    simple = baseline_scores(baselines, essays, scores.words)
+    return report_of(scorer, essays, scores, simple, columns, left_out)
+
+
+def cross_validated(
+    scorer: Scorer, essays: Essays, columns: ScoredColumns, left_out: dict
+) -> Report:
+    """The report on the run's own table, from the scores that training stored."""
+    stored, reasons = scorer.part("held_out"), np.array(scorer.record["held_out_reasons"])
+    scores = Scores(Marks(*stored["marks"]), reasons, scorer.scales, np.zeros(0))
+    essays = essays.take(stored["rows"])
+    return report_of(scorer, essays, scores, stored["baselines"], columns, left_out)
+
+
+def report_of(
+    scorer: Scorer,
+    essays: Essays,
+    scores: Scores,
+    baselines: np.ndarray,
+    columns: ScoredColumns,
+    left_out: dict,
+) -> Report:
     reports = {}
     for column, name in enumerate(columns.score_column):
         parts = [
-            _PromptScores.of(scale, baselines.get(scale), essays, scores)
+            _PromptScores.of(scale, essays, scores, baselines)
             for scale in scores.scales
             if scale.column == column and len(scale.scored(essays))
         ]
@@ -61,6 +98,7 @@ def measure(scorer: Scorer, essays: Essays, columns: ScoredColumns, left_out: di
             raise UserError(f"no essay can be compared in {name}; name another --score-column")
     (headline, first), *traits = reports.items()
     return {
+        "verdict": verdict_of(first),
         **first,
         "column": headline,
         "traits": dict(traits),
@@ -88,6 +126,7 @@ def _of_column(parts: list[_PromptScores], essays: Essays, scores: Scores) -> Co
     return means | {
         "qwk_interval": interval(np.average(draws, axis=0, weights=weights)),
         "essays": len(whole.rows),
+        "review": _review_curve(parts, members, weights, scores),
         "pooled_qwk": float(qwk(whole.human, whole.model)),
         "pooled_qwk_of_prompt_means": float(qwk(whole.human, whole.by_mean)),
         "prompts": {s.scale.prompt: figures for s, figures in zip(parts, own, strict=True)},
@@ -97,7 +136,7 @@ def _of_column(parts: list[_PromptScores], essays: Essays, scores: Scores) -> Co
 
 
 def _of_prompt(part: _PromptScores, essays: Essays, scores: Scores, draws: Any) -> PromptReport:
-    scale, rows, human, model, lengthwise, _ = part
+    scale, rows, human, model, lengthwise, _, covered = part
     seen = not np.isnan(lengthwise).any()
     raters = essays.raters[rows, scale.column]
     raters = raters[~np.isnan(raters).any(1)]
@@ -113,9 +152,30 @@ def _of_prompt(part: _PromptScores, essays: Essays, scores: Scores, draws: Any) 
         "between_raters": between,
         "human_qwk": between["qwk"] if between else None,
         "length_only_qwk": float(qwk(human, lengthwise)) if seen else None,
+        "coverage": _mean(covered.tolist(), np.ones(len(rows)).tolist()),
         "flagged": float(np.mean(scores.reasons[rows] != "")),
         "confusion": [[*pair, n] for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)],
     }
+
+
+def _review_curve(
+    parts: list[_PromptScores], members: list, weights: list[float], scores: Scores
+) -> list[ReviewPoint]:
+    """The mean QWK when a person's score replaces the model's on a share of the essays."""
+    uncertainty = scores.marks.uncertainty[:, parts[0].scale.column]
+    if np.isnan(uncertainty).all():
+        return []
+    terms = [_PromptScores.joined([parts[place] for place in places]) for places in members]
+    rng = np.random.default_rng(0)
+    orders = [review_order(uncertainty, scores.reasons != "")]
+    orders += [rng.permutation(len(uncertainty)) for _ in range(RANDOM_ORDERS)]
+    turns, curve = np.argsort(orders), []
+    for share in REVIEWED_SHARES:
+        reviewed = turns < round(share * len(uncertainty))
+        own = [qwk(t.human, np.where(reviewed[:, t.rows], t.human, t.model)) for t in terms]
+        chosen, *random = np.average(own, axis=0, weights=weights).tolist()
+        curve.append(ReviewPoint(share=share, qwk=chosen, random_qwk=float(np.mean(random))))
+    return curve
 
 
 def _by_group(parts: list[_PromptScores], groups: np.ndarray) -> dict[str, SubgroupReport]:

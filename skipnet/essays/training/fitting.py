@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,27 +13,40 @@ from runkit.distributed.hosts import on_leader
 from runkit.errors import UserError
 from runkit.storage.files import remove
 from runkit.storage.rundir import RunDirectory
-from skipnet.essays.agreement import pools, qwk
+from skipnet.essays.agreement import mean_qwk
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import ANY_PROMPT, Scale, sorted_prompts
-from skipnet.essays.data.splits import Split
+from skipnet.essays.data.splits import Split, fold_numbers
+from skipnet.essays.heads.dense import DenseHead, centred_targets
+from skipnet.essays.heads.intervals import Intervals
+from skipnet.essays.heads.marking import Head, estimates_of, markers_of
+from skipnet.essays.heads.ridge import distil, fit_ridge, rarity_in, residual_targets
 from skipnet.essays.model.backbone import Backbone
 from skipnet.essays.model.copying import CopiedText
-from skipnet.essays.model.dense import DenseHead, centred_targets
 from skipnet.essays.model.encoder import Encoder
+from skipnet.essays.model.examples import Examples
 from skipnet.essays.model.lexical import LexicalFeatures, words_of
 from skipnet.essays.model.padding import Detections, PaddingDetector, detect
 from skipnet.essays.model.privacy import FEWEST_HASHED_WORDS
-from skipnet.essays.model.ridge import Examples, distil, fit_ridge, residual_targets
 from skipnet.essays.model.validity import ValidityChecks
-from skipnet.essays.report.baselines import fit_baselines
-from skipnet.essays.results import Candidate, ScorerRecord
-from skipnet.essays.scorer import FORMAT, Head, as_arrays, lengths_with_copies, prompt_numbers
+from skipnet.essays.report.baselines import baseline_scores, fit_baselines
+from skipnet.essays.results import Baseline, Candidate, ScorerRecord
+from skipnet.essays.scorer import FORMAT, as_arrays, lengths_with_copies, prompt_numbers
 from skipnet.essays.training import budget
+from skipnet.essays.training.cross_validation import CrossValidation
 from skipnet.essays.training.probes import fit_detector
 from skipnet.essays.training.tuning import Batch, tune
 from skipnet.settings import Precision
 from skipnet.transformer.tuning import Tuned
+
+
+class Fitted(NamedTuple):
+    """For each route, and what else the way of fitting gives to store."""
+
+    heads: list[Head]
+    intervals: list[Intervals]
+    held_out: dict[str, np.ndarray]
+    record: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,7 @@ class Fitting:
     essays: Essays
     scales: list[Scale]
     split: Split
+    """With no validation part, the run is cross-validated."""
     sources: list[str]
     run: RunDirectory
 
@@ -53,45 +67,86 @@ class Fitting:
 
     @on_leader
     def _save(self, tuned: Tuned, columns: dict[str, object]) -> None:
-        settings, routes = self.backbone.settings, self.backbone.routes
-        heads: list[Head]
-        if settings.method == "paper":
-            heads = [DenseHead.of(self.backbone, self.essays.scores.shape[1], tuned)] * len(routes)
-        else:
-            full, *fast = self._examples("train")
-            head = fit_ridge(full, self._examples("validation")[0], self.scales)
-            heads = [head, *(distil(head, full, own, self.scales) for own in fast)]
-        candidates = self._candidates(heads)
-
-        seen, rows = np.concatenate(self.split[:2]), self._seen
-        vocabulary = self.backbone.tokenizer.vocabulary
-        validity = ValidityChecks.fit(self._lexical.take(rows), self._members(rows), vocabulary)
+        fitted = self._on_split(tuned) if len(self.split.validation) else self._cross_validated()
+        heads, candidates = fitted.heads, self._candidates(fitted.heads)
+        seen = np.concatenate(self.split[:2])
         hashed = [len(words_of(text)) >= FEWEST_HASHED_WORDS for text in self.essays.texts[seen]]
         arrays = {
             "tuned": tuned,
-            "screen": as_arrays(validity),
+            "screen": as_arrays(self._validity(self._seen)),
+            "intervals": [as_arrays(intervals) for intervals in fitted.intervals],
+            "held_out": fitted.held_out,
             "seen": np.unique(self.essays.take(seen[hashed]).digests()),
         }
         if self._detector:
             arrays["heads"] = [as_arrays(head) for head in heads]
             arrays |= {"copied": as_arrays(self._copied), "padding": as_arrays(self._detector)}
-        lengths = lengths_with_copies(self._lexical, self._own_texts[1])[self.split.train]
         record: ScorerRecord = {
             "format": FORMAT,
             "columns": columns,
             "prompts": self._prompts,
             "grades": list(self.essays.grades),
             "scales": self.scales,
-            "baselines": fit_baselines(self.essays.take(self.split.train), lengths, self.scales),
+            "baselines": self._baselines(self.split.train),
             "tuning": self.run.scratch.stage("tuning").summary(),
             "share_read": self._plan["share"],
             "candidates": candidates,
-            "chosen": fastest_within(candidates, settings.tolerance),
+            "chosen": fastest_within(candidates, self.backbone.settings.tolerance),
         }
-        self.run.save_best(arrays, dict(record))
+        self.run.save_best(arrays, {**record, **fitted.record})
         self.run.scratch.stage("tuning").drop_training_state()
         for path in self.run.scratch.path.glob("stages/vectors_*"):
             remove(path)
+
+    def _on_split(self, tuned: Tuned) -> Fitted:
+        checks, routes = self._examples("validation"), self.backbone.routes
+        heads: list[Head]
+        if self.backbone.settings.method == "paper":
+            heads = [DenseHead.of(self.backbone, self.essays.scores.shape[1], tuned)] * len(routes)
+        else:
+            full, *fast = self._examples("train")
+            head = fit_ridge(full, checks[0], self.scales, rarity_in(full))
+            heads = [head, *(distil(head, full, own, self.scales) for own in fast)]
+        intervals = [
+            Intervals.fit(check.essays, self._estimates(head, check), self.scales)
+            for head, check in zip(heads, checks, strict=True)
+        ]
+        return Fitted(heads, intervals, {}, {})
+
+    def _cross_validated(self) -> Fitted:
+        """The report comes from what each fold was given while it was held out."""
+        [examples], rows, scales = self._examples("train"), self._rows("train"), self.scales
+        say(f"cross-validating on {len(rows):,} essays")
+        folds = fold_numbers(self.essays, self.backbone.settings.seed)[rows]
+        validation = CrossValidation(examples, scales, folds)
+
+        def by_baselines(others: np.ndarray, held: np.ndarray) -> np.ndarray:
+            baselines = dict(zip(scales, self._baselines(rows[others]), strict=True))
+            return baseline_scores(baselines, self.essays.take(rows[held]), self._words[rows[held]])
+
+        def flags(others: np.ndarray, held: np.ndarray) -> np.ndarray:
+            checks, own = self._validity(np.intersect1d(rows[others], self._seen)), rows[held]
+            prompts = prompt_numbers(self.essays.take(own), self._prompts)
+            shares = self._own_texts[1][own], examples.padded[held], examples.stray[held]
+            return checks.reasons(self._lexical.take(own), prompts, *shares)
+
+        held_out = {"rows": rows, "marks": np.array(validation.marks())}
+        held_out["baselines"] = validation.held_out(by_baselines)
+        record = {"held_out_reasons": validation.held_out(flags).tolist()}
+        record["learning_curve"] = validation.learning_curve()
+        intervals = Intervals.fit(examples.essays, validation.estimates, scales)
+        return Fitted([validation.head(np.arange(len(rows)))], [intervals], held_out, record)
+
+    def _validity(self, rows: np.ndarray) -> ValidityChecks:
+        vocabulary = self.backbone.tokenizer.vocabulary
+        return ValidityChecks.fit(self._lexical.take(rows), self._members(rows), vocabulary)
+
+    def _baselines(self, rows: np.ndarray) -> list[Baseline]:
+        return fit_baselines(self.essays.take(rows), self._words[rows], self.scales)
+
+    @cached_property
+    def _words(self) -> np.ndarray:
+        return lengths_with_copies(self._lexical, self._own_texts[1])
 
     @cached_property
     def _prompts(self) -> list[str]:
@@ -188,11 +243,15 @@ class Fitting:
             targets = residual_targets(essays, lexical, self.scales)
         return len(rows), Batch.of(self.backbone.packed(lexical), targets)
 
+    def _rows(self, part: str) -> np.ndarray:
+        """Those of a part that there is time to read."""
+        rows, seed = getattr(self.split, part), self.backbone.settings.seed
+        return budget.sample(self.essays, rows, self.scales, self._plan["share"], seed)
+
     def _examples(self, part: str, precision: Precision | None = None) -> list[Examples]:
         """For each route. One head serves every precision, so it is fitted in the fastest."""
         backbone, precision = self.backbone, precision or self._fastest
-        rows, share = getattr(self.split, part), self._plan["share"]
-        rows = budget.sample(self.essays, rows, self.scales, share, backbone.settings.seed)
+        rows = self._rows(part)
         essays, lexical = self.essays.take(rows), self._lexical.take(rows)
 
         def read() -> dict[str, np.ndarray]:
@@ -213,22 +272,13 @@ class Fitting:
             own = Candidate(precision=precision, skipping=route > 0, layers=layers)
             if len(precisions) * len(heads) > 1:
                 examples = self._examples("validation", precision)[route]
-                own["qwk"], own["unrounded_qwk"] = self._validated(head, examples)
+                kappas = mean_qwk(examples.essays, self._estimates(head, examples), self.scales)
+                own["qwk"], own["unrounded_qwk"] = kappas
             candidates.append(own)
         return candidates
 
-    def _validated(self, head: Head, examples: Examples) -> list[float]:
-        """The mean QWK, after rounding and before."""
-        rubrics, scores = [], []
-        for index, scale in enumerate(self.scales):
-            if len(rows := scale.scored(examples.essays)):
-                estimates = head.estimate(examples.take(rows), index, scale)
-                forms = scale.nearest(estimates), estimates.clip(scale.low, scale.high)
-                scores.append(np.stack([examples.essays.scores[rows, scale.column], *forms]))
-                rubrics.append(scale.rubric)
-        terms, weights = pools(rubrics, [x.shape[1] for x in scores])
-        kappas = [qwk(x[0], x[1:]) for x in (np.hstack([scores[i] for i in t]) for t in terms)]
-        return np.average(kappas, axis=0, weights=weights).tolist()
+    def _estimates(self, head: Head, examples: Examples) -> np.ndarray:
+        return estimates_of(markers_of(head, self.scales, None), examples)
 
 
 def _has_arrays(stage: RunDirectory) -> bool:

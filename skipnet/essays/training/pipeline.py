@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,17 @@ from runkit.distributed.hosts import on_leader, together
 from runkit.errors import UserError
 from runkit.settings import as_plain, checked, defaults_of
 from runkit.storage.paths import local_path
-from runkit.storage.rundir import RunDirectory
+from runkit.storage.rundir import MANIFEST, RunDirectory
 from skipnet.essays.data.reading import Essays, read_essays, source_texts
 from skipnet.essays.data.scales import Scale, general_scales, parse_ranges, rubric_rows, scales_of
 from skipnet.essays.data.splits import Split, listed_split, random_split
 from skipnet.essays.model.backbone import Backbone
-from skipnet.essays.report.measuring import measure
+from skipnet.essays.report.measuring import cross_validated, measure
 from skipnet.essays.report.page import write_report
 from skipnet.essays.results import LeftOut, TrainReport
 from skipnet.essays.scorer import SYSTEM, Scorer
 from skipnet.essays.settings import TrainSettings
+from skipnet.essays.training import cross_validation
 from skipnet.essays.training.fitting import Fitting
 from skipnet.hub import model_record
 from skipnet.transformer.loading.checkpoint import checked_folder
@@ -48,7 +50,7 @@ def train(
         folds: The folder of id lists for `settings.fold`. By default, folds/ beside `data`.
 
     Returns:
-        The report on the test part, whose headline is `qwk`.
+        The report on essays that were held out, whose headline is `qwk`.
 
     Raises:
         UserError: If the table or a setting is unusable, or `out` holds another run.
@@ -58,27 +60,40 @@ def train(
     sources = source_texts(table, settings.source_column)
     ranges = parse_ranges(settings.score_range, essays.grades_of(0))
     scales = scales_of(essays, columns.score_column, ranges)
-    if settings.fold is None and folds is None:
+    if unlisted := settings.fold is None and folds is None:
         split = random_split(essays, settings.seed)
     else:
         folder = local_path(folds or Path(data).parent / "folds")
         split = listed_split(table, settings.id_column, folder, settings.fold or 0)
     split, left_out = _usable(essays, split, scales)
+    if unlisted and _is_cross_validated(settings, essays, scales, out):
+        split = Split(np.sort(np.concatenate(split)), split.test[:0], split.test[:0])
+        precision = settings.precision or "int8"
+        settings = replace(settings, tuning="frozen", skip=0, precision=precision)
+    settings = replace(settings, tuning=settings.tuning or "lora")
     scales += general_scales(scales)
     backbone = Backbone.open(checked_folder(settings.model, causal=False), settings, data_mesh())
 
     plain = as_plain(settings)
     description = model_record(plain.pop("model")) | {"settings": plain}
+    description["cross_validated"] = not len(split.test)
     description["data_fingerprint"] = _fingerprint(essays, split)
     description["text_fingerprint"] = texts = _text_fingerprint(essays, sources)
     # A run from before the second fingerprint is checked by the first alone.
-    defaults = {"settings": defaults_of(TrainSettings), "text_fingerprint": texts}
+    defaults: dict[str, Any] = {"settings": defaults_of(TrainSettings), "text_fingerprint": texts}
+    defaults["cross_validated"] = False
 
     @functools.cache
     @on_leader
     def report() -> Any:
-        say(f"scoring {len(split.test):,} test essays")
-        found: Any = measure(Scorer.load(out), essays.take(split.test), columns, left_out)
+        scorer = Scorer.load(out)
+        found: Any
+        if len(split.test):
+            say(f"scoring {len(split.test):,} test essays")
+            found = measure(scorer, essays.take(split.test), columns, left_out)
+        else:
+            found = cross_validated(scorer, essays, columns, left_out)
+            found["learning_curve"] = scorer.record["learning_curve"]
         found["split"] = {part: len(rows) for part, rows in split._asdict().items()}
         write_report(found, out / "report.html")
         return found
@@ -93,6 +108,16 @@ def train(
         # Subgroups and raters' scores may have changed since, so a stored report is never reused.
         run.finish(summary := report() | {"minutes": first.get("minutes") or first["seconds"] / 60})
     return summary | {"run": str(out), "page": str(out / "report.html")}
+
+
+@on_leader
+def _is_cross_validated(s: TrainSettings, essays: Essays, scales: list[Scale], out: Path) -> bool:
+    """A stored run goes on as it began."""
+    if s.tuning or s.method == "paper":
+        return False
+    if (out / MANIFEST).is_file():
+        return RunDirectory.open(out, SYSTEM).description.get("cross_validated", False)
+    return cross_validation.suits(essays, scales, s.seed)
 
 
 def _usable(essays: Essays, split: Split, scales: list[Scale]) -> tuple[Split, dict[str, LeftOut]]:

@@ -16,8 +16,8 @@ from runkit.loop import Task, fit
 from runkit.settings import LoopSettings
 from runkit.storage.rundir import RunDirectory
 from runkit.training.epochs import shuffled
+from skipnet.essays.heads.dense import DenseHead
 from skipnet.essays.model.backbone import Backbone
-from skipnet.essays.model.dense import DenseHead
 from skipnet.essays.model.encoder import Encoder, pooled
 from skipnet.essays.model.windows import Packed, Rows
 from skipnet.transformer.layers.dropout import Dropout, dropout, no_dropout
@@ -61,9 +61,10 @@ def trainable(backbone: Backbone, columns: int) -> tuple[Network, Tuned]:
     if settings.tuning == "frozen":
         return Network(None, head), params
     choices: dict[str, Any] = {"precision": None, "rank": settings.rank, "seed": settings.seed}
-    make_linear = partial(trainable_linear, tuning=settings.tuning, **choices)
+    tuning = settings.tuning or "lora"
+    make_linear = partial(trainable_linear, tuning=tuning, **choices)
     encoder = Encoder.load(backbone.folder, make_linear, backbone.mesh)
-    return Network(encoder, head), params | arrays_named(_TRAINED[settings.tuning], encoder)
+    return Network(encoder, head), params | arrays_named(_TRAINED[tuning], encoder)
 
 
 def squared_error(

@@ -16,6 +16,7 @@ def essay_settings(bert_folder):
         model=str(bert_folder),
         score_column=("score", "length"),
         group_column=("school",),
+        tuning="lora",
         window=64,
         epochs=8,
         learning_rate=1e-2,

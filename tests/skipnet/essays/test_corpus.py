@@ -141,7 +141,7 @@ def test_a_damaged_run_is_named(settings, here):
 def test_a_scorer_of_format_1_still_scores(essay_run, essay_file, tmp_path, capsys):
     weights = shutil.copytree(essay_run["run"], tmp_path / "run") / "best.safetensors"
     arrays, record = load_tensors(weights, "record")
-    new = ("padding/", "copied/", "/spreads", "/fluency")
+    new = ("padding/", "copied/", "intervals/", "/spreads", "/fluency")
     arrays = {name: x for name, x in arrays.items() if not any(part in name for part in new)}
     record["scales"] = [scale[:5] for scale in record["scales"]]
     del record["format"], record["grades"], record["columns"]["grades"]

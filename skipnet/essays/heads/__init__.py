@@ -1,0 +1,1 @@
+"""From an essay's features to a score, and how sure that score is."""
