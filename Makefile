@@ -61,7 +61,7 @@ bench-vision: .venv/installed-bench
 	$(BIN)/skipnet vision compress --prune 0 --data $(REAL_DATA)/imagenet --out runs/bench_int8
 	$(BIN)/python -m benchmarks.vision.peers $(REAL_DATA)/imagenet runs/bench_int8
 	$(BIN)/skipnet vision compress --config configs/vision_imagenet.toml --data $(REAL_DATA)/imagenet --out runs/bench_imagenet
-	$(BIN)/python -m benchmarks.vision.smaller_input $(REAL_DATA)/imagenet runs/bench_imagenet 152 144
+	$(BIN)/python -m benchmarks.vision.smaller_input $(REAL_DATA)/imagenet runs/bench_imagenet 152
 	$(BIN)/python -m benchmarks.vision.torch_pruning_peer $(REAL_DATA)/imagenet runs/bench_imagenet
 	$(BIN)/skipnet vision compress --config configs/vision_flowers_quick.toml --data $(REAL_DATA)/flowers --out runs/bench_flowers
 	$(BIN)/python -m benchmarks.vision.equal_training $(REAL_DATA)/flowers runs/bench_flowers
@@ -70,6 +70,8 @@ bench-essays: .venv/installed-bench
 	$(BIN)/skipnet essays train --config configs/essays_asap.toml --data $(REAL_DATA)/asap/training_set_rel3.tsv --out runs/asap
 	$(BIN)/python -m benchmarks.essays.speed runs/asap
 	$(BIN)/python -m benchmarks.essays.flags runs/asap
+	$(BIN)/python -m benchmarks.essays.few_essays
+	$(BIN)/python -m benchmarks.essays.classroom 5
 	$(BIN)/python -m benchmarks.essays.gaming --honest 300
 	$(BIN)/python -m benchmarks.essays.unseen 5 0:4 3
 

@@ -29,7 +29,7 @@ IMPORTANCES = {
     "taylor": tp.importance.GroupTaylorImportance,
 }
 RATES = 2e-5, 1e-4
-JUDGING_IMAGES, TRIAL_STEPS, BISECTIONS = 64, 20, 6
+SAMPLE, TRIAL_STEPS, BISECTIONS = 64, 20, 7
 
 
 def tensor(pixels, preprocessing):
@@ -65,13 +65,13 @@ def pruned_to(dense, macs, example, importance, everywhere):
             pruning_ratio=ratio,
             global_pruning=everywhere,
             isomorphic=everywhere,
-            round_to=4,
+            round_to=8,
             ignored_layers=[model.classifier[-1]],
             output_transform=lambda output: output.logits,
         ).step()
         return model
 
-    low, high = 0, 0.48
+    low, high = 0, 0.64
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
         low, high = (low, middle) if macs_of(pruned(middle), example) <= macs else (middle, high)
@@ -119,8 +119,7 @@ def main(data, path):
             np.stack([random_crop(x, preprocessing, rng) for x in sources]), preprocessing
         )
 
-    sample = centred(train.sample(settings["calibration_images"] // 2, 1))
-    judging = centred(train.sample(JUDGING_IMAGES, 2))
+    sample, judging = (centred(train.sample(SAMPLE, seed)) for seed in (1, 2))
     wanted, example = logits_of(dense, judging), sample[0][:1]
     for batch in sample:
         logits = dense(batch).logits
