@@ -9,7 +9,7 @@ _TEXT_AND_TABLES = ("python_calamine", "tokenizers", "xlrd")
 MODULES = {
     "lm": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES, "flatbuffers", "sacrebleu", "starlette", "uvicorn"),
     "vision": (*_HUB_AND_PAGES, "onnx", "onnxruntime", "PIL", "psutil"),
-    "essays": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES),
+    "essays": (*_HUB_AND_PAGES, *_TEXT_AND_TABLES, "openpyxl"),
 }
 
 

@@ -115,7 +115,7 @@ def test_the_points_follow_what_changed(scorer, essay_file, tmp_path):
         for row in rows_of(tmp_path / "out.csv")
     )
     length, _, content = good - poor
-    estimates = scorer.score_essays(Essays.of(texts, ["rivers"] * 2, "ab")).marks.estimates
+    estimates = scorer.score_essays(Essays.of(texts, ["rivers"] * 2, ["a", "b"])).marks.estimates
     assert (good - poor).sum() == pytest.approx(np.diff(estimates[:, 0]).item(), abs=0.03)
     assert content > 2 * abs(length)
 
