@@ -1,4 +1,4 @@
-"""Whether a scorer can be used, by the thresholds of Williamson, Xi and Breyer (2012)."""
+"""Whether a scorer can be used, by the usual thresholds for automated scoring."""
 
 from collections.abc import Iterator
 
