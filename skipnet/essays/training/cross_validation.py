@@ -9,7 +9,7 @@ import numpy as np
 from skipnet.essays.agreement import mean_qwk
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale, rubric_rows
-from skipnet.essays.data.splits import FOLDS, fold_numbers
+from skipnet.essays.data.splits import fold_numbers
 from skipnet.essays.heads.intervals import Intervals
 from skipnet.essays.heads.marking import Marks, Table, estimates_of, markers_of, marks_of
 from skipnet.essays.heads.ridge import RidgeHead, fit_ridge, rarity_in
@@ -18,7 +18,7 @@ from skipnet.essays.results import CurvePoint
 from skipnet.essays.training.budget import sample
 
 BELOW_ESSAYS = 1000
-CURVE_SHARES = 0.25, 0.5
+CURVE_SHARES, CURVE_SEED = (0.25, 0.5), 5
 
 
 def suits(essays: Essays, scales: Sequence[Scale], seed: int) -> bool:
@@ -86,4 +86,4 @@ class CrossValidation:
         return self.held_out(of_fold)
 
     def _some(self, rows: np.ndarray, share: float) -> np.ndarray:
-        return sample(self.examples.essays, rows, self.scales, share, seed=FOLDS)
+        return sample(self.examples.essays, rows, self.scales, share, CURVE_SEED)

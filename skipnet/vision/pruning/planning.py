@@ -72,9 +72,8 @@ def plan_pruning(
         )
         return sum(own.values()), sum(priced)
 
-    def savings(shape: _Shape) -> Iterator[tuple[float, _Shape]]:
+    def savings(shape: _Shape, now: int, price: float) -> Iterator[tuple[float, _Shape]]:
         """The saliency of each step, for a unit of what it saves."""
-        now, price = cost(shape)
         for saliency, to in steps(shape):
             then, lower = cost(to)
             # What a step saves beyond the limit is worth nothing.
@@ -92,7 +91,7 @@ def plan_pruning(
             yield saliency, _Shape(widths, (*dropped, block))
 
     shape = _Shape({group: groups.widths[group] for group in rankings}, ())
-    while cost(shape)[0] > limit and (options := list(savings(shape))):
+    while (costs := cost(shape))[0] > limit and (options := list(savings(shape, *costs))):
         shape = min(options, key=lambda option: option[0])[1]
     kept = {group: np.sort(rankings[group].order[:width]) for group, width in shape.widths.items()}
     return PruningPlan(kept, shape.dropped)
