@@ -45,6 +45,8 @@ class Backend:
     encoding_tokens: int
     encoder_training_tokens: int
     """Of essays in one pass. A training step accumulates as many passes as it needs."""
+    times_in_a_loop: bool
+    """Whether `autotune` repeats a call inside one program, since dispatch would hide its time."""
     decoding_options: Mapping[str, str]
     """For XLA's compiler."""
 
@@ -64,6 +66,7 @@ CPU = Backend(
     lora_precision="int8",
     encoding_tokens=1024,
     encoder_training_tokens=512,
+    times_in_a_loop=False,
     decoding_options={
         # This pass splits every short sum into two kernels, which costs a tenth of a step.
         "xla_disable_hlo_passes": "tree_reduction_rewriter",
@@ -86,6 +89,7 @@ ACCELERATOR = Backend(
     lora_precision="bfloat16",
     encoding_tokens=16384,
     encoder_training_tokens=16384,
+    times_in_a_loop=True,
     decoding_options={},
 )
 BY_NAME = {"cpu": CPU, "accelerator": ACCELERATOR}

@@ -2,7 +2,7 @@
 
 from runkit.errors import UserError
 from runkit.settings import LoopSettings, load_recipe
-from tpu_perf.autotune import Tuned, autotune
+from tpu_perf.autotune import autotune
 from tpu_perf.data.dataset import prepare_collections
 from tpu_perf.data.reading.npz import read_npz, write_npz
 from tpu_perf.data.simulated.files import write_demo_collection
@@ -17,13 +17,16 @@ from tpu_perf.research.graphs import graph_batches
 from tpu_perf.research.modules import score_split, train_module
 from tpu_perf.settings import ModelSettings, TrainSettings
 from tpu_perf.tuning.active.ranker import ActiveRanker, replay
+from tpu_perf.tuning.decorator import Autotuned
 from tpu_perf.tuning.explanation import explain
 from tpu_perf.tuning.featurising import featurize, featurize_file
 from tpu_perf.tuning.measuring.collecting import Program, collect, programs_in
-from tpu_perf.tuning.search import search
+from tpu_perf.tuning.search import apply_layouts, search
+from tpu_perf.tuning.tuned import Tuned
 
 __all__ = [
     "ActiveRanker",
+    "Autotuned",
     "Ensemble",
     "LoopSettings",
     "ModelSettings",
@@ -32,6 +35,7 @@ __all__ = [
     "Tuned",
     "UserError",
     "analyse",
+    "apply_layouts",
     "autotune",
     "collect",
     "evaluate",

@@ -42,6 +42,7 @@ def describe(result: Explanation) -> str:
             "against": term["layouts_against"],
             column: f"{term['change'] if result['is_runtime'] else term['share']:+.2%}",
         }
+        | ({"source": "; ".join(term["lines"][:3])} if term["lines"] else {})
         for term in result["terms"][:TERMS_SHOWN]
     }
     change = result["change"]

@@ -28,7 +28,7 @@ class TuningCache:
     def __init__(self, space: Space, asked: list[Any]) -> None:
         program = space.default.lower(*space.arguments).as_text()
         machine = device_name(), platform.node(), jax.__version__
-        self._space, self._key = space, _digest((program, machine, asked))
+        self._space, self._key = space, digest((program, machine, asked))
 
     def read(self) -> TuningResult | None:
         """None if the entry is missing or damaged, or a measured candidate has been edited."""
@@ -71,17 +71,17 @@ class TuningCache:
     def _source_checksum(self, *entry: Any) -> str | None:
         """While it is unchanged, no candidate need be traced to look for an edit."""
         with suppress(ValueError, RecursionError):
-            return _digest((entry, source_of(self._space.function)))
+            return digest((entry, source_of(self._space.code)))
         return None
 
     def _programs_checksum(self, result: dict[str, Any], tried: list[list[int]]) -> str:
-        return _digest((result, self._space.fingerprint(np.array(tried))))
+        return digest((result, self._space.fingerprint(np.array(tried))))
 
     def _is_wrong(self, config: dict[str, Any], harness: Harness) -> bool:
         if not isinstance(self._space, TileSpace):
             return False  # A layout changes no arithmetic.
         try:
-            harness.call(np.array(self._space.choice_of(config)))
+            harness.call(np.array(self._space.grid.choice_of(config)))
         except Rejected:
             return True
         return False
@@ -104,5 +104,5 @@ class TuningCache:
         return cache_root() / f"tuned-{version}" / f"{self._key}.json"
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

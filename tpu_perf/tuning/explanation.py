@@ -9,9 +9,11 @@ from matplotlib.figure import Figure
 from runkit.errors import UserError
 from runkit.storage.files import replacing
 from runkit.storage.outputs import plot_path
+from runkit.storage.paths import local_path
 from tpu_perf.data.reading.npz import read_npz
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
+from tpu_perf.tuning.measuring.spaces import SOURCE_LINES
 from tpu_perf.tuning.results import Explanation, Term
 
 TERMS_DRAWN = 15
@@ -36,7 +38,8 @@ def explain(
     Returns:
         `terms`, largest first. Their `change`s add up to the whole `change`, relative to `against`.
         It is a change in runtime only if `is_runtime`: a ranking loss learns an order, and no
-        scale. A term's `share` is of the sum of the changes' sizes.
+        scale. A term's `share` is of the sum of the changes' sizes. Its `lines` say where its ops
+        are in the code of a featurised function.
 
     Raises:
         UserError: If the run is for tiles, or a row is out of range.
@@ -60,12 +63,13 @@ def explain(
     scores = ranker.score(graph, walk, frequency=True)
     changes = np.diff(np.exp(scores - scores[0]))
 
-    terms = []
+    terms, lines = [], _source_lines(file, len(groups.of_op))
     for index in np.argsort(-abs(changes), kind="stable")[: np.count_nonzero(changes)]:
         group = differing[index]
         term = {
             **groups.described(group, own[group]),
             "layouts_against": groups.described(group, other[group])["layouts"],
+            "lines": sorted(set(lines[groups.of_op == group].tolist()) - {""}),
             "change": float(changes[index]),
             "share": float(changes[index] / abs(changes).sum()),
         }
@@ -84,6 +88,12 @@ def explain(
         with replacing(path) as partial:
             _draw(result, graph.name).savefig(partial, format="png", dpi=110)
     return result
+
+
+def _source_lines(file: str | Path, ops: int) -> np.ndarray:
+    """Only a featurised function has them."""
+    with np.load(local_path(file)) as arrays:
+        return np.resize(arrays.get(SOURCE_LINES, [""]), ops).astype(str)
 
 
 def _draw(result: Explanation, name: str) -> Figure:

@@ -18,8 +18,8 @@ from tpu_perf.data.hlo.runs import measured_arrays, tuned_modules
 from tpu_perf.data.reading import npz
 from tpu_perf.data.reading.archive import open_archive
 from tpu_perf.tuning.measuring.candidates import random_choices
+from tpu_perf.tuning.measuring.grid import Tiles
 from tpu_perf.tuning.measuring.spaces import (
-    Tiles,
     configurable_rows,
     layout_arrays,
     options_of,

@@ -8,6 +8,14 @@ class Rejection(TypedDict):
     cause: str
 
 
+class Measurement(TypedDict):
+    config: dict[str, Any]
+    seconds: float
+    interval: tuple[float, float]
+    role: str
+    """Whether it is the answer, the default, both or neither."""
+
+
 class ProgramTimings(TypedDict):
     configs: int
     default_ms: float
@@ -43,6 +51,7 @@ class Term(TypedDict):
     shape: list[int]
     layouts: str
     layouts_against: str
+    lines: list[str]
     change: float
     share: float
 

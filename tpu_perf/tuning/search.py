@@ -1,7 +1,9 @@
 """The best layout under a model, among all that combine the layouts seen for each group."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
 from tpu_perf.model.states import expand
 from tpu_perf.tuning.measuring.candidates import layouts_of
+from tpu_perf.tuning.measuring.spaces import LayoutSpace
 from tpu_perf.tuning.results import SearchResult
 
 
@@ -48,6 +51,28 @@ def search(run: str | Path, file: str | Path, seconds: float = 10) -> SearchResu
         "exact": exact,
         "simulated": ranker.run.description["simulated"] or graph.simulated,
     }
+
+
+def apply_layouts(found: SearchResult, function: Callable, *arguments: Any) -> Callable:
+    """Constrain a function to the layouts that `search` found. Nothing is timed.
+
+    Args:
+        found: From `search`, on a file of `featurize(function, *arguments)`.
+        function: The function that was featurised.
+        *arguments: The same examples. On other shapes, the result keeps XLA's layouts.
+
+    Raises:
+        UserError: If `found` is for another program.
+    """
+    space = LayoutSpace(function, arguments)
+    options, choice = space.options, []
+    if found["nodes"] == options.nodes.tolist():
+        tables = np.split(options.layouts, options.starts[1:])
+        for table, row in zip(tables, found["config"], strict=True):
+            choice += np.flatnonzero((table == row).all(1)).tolist()
+    if len(choice) != len(options.nodes):
+        raise UserError("these layouts are for another program; featurize this one, and search")
+    return space.compiled(np.array(choice))
 
 
 def load_for_tuning(run: str | Path, kind: Kind) -> Ranker:

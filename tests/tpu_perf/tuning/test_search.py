@@ -4,8 +4,18 @@ import json
 import numpy as np
 import pytest
 
+from runkit.errors import UserError
 from tests.helpers import command, files_of, quick_train, rewrite
-from tpu_perf.api import explain, predict, read_npz, replay, search
+from tpu_perf.api import (
+    apply_layouts,
+    explain,
+    featurize,
+    predict,
+    read_npz,
+    replay,
+    search,
+    write_npz,
+)
 from tpu_perf.explain import describe
 from tpu_perf.jobs.scoring import Ranker
 from tpu_perf.model.grouped.groups import Groups
@@ -72,3 +82,30 @@ def test_an_explanation_adds_up_and_is_a_runtime_only_if_trained_on_them(
 def test_a_replay_has_the_keys_of_its_type(layout_run, demo):
     found = replay(layout_run["run"], files_of(demo, COLLECTION, "train")[0], measurements=2)
     assert found.keys() == ReplayResult.__required_keys__
+
+
+def two_products(x, y):
+    z = x @ y
+    return z.T @ z
+
+
+def test_a_functions_ops_are_explained_by_line_and_take_what_search_finds(layout_run, tmp_path):
+    x = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
+    write_npz(path := tmp_path / "own.npz", arrays := featurize(two_products, x, x))
+    row = int((arrays["node_config_feat"] >= 0).any(2).all(1).argmax())
+    found, first = explain(layout_run["run"], path, row, 0), two_products.__code__.co_firstlineno
+    lines = dict(zip(arrays["node_config_ids"].tolist(), (first + 1, first + 2), strict=True))
+    for term in found["terms"]:
+        [node], [line] = term["nodes"], term["lines"]
+        assert line.startswith(f"test_search.py:{lines[node]}:")
+    assert "(two_products)" in describe(found)
+
+    best = search(layout_run["run"], path)
+    listed = best | {"config": arrays["node_config_feat"][row].astype(int).tolist()}
+    for own in (best, listed):
+        function = apply_layouts(own, two_products, x, x)
+        ports = (np.reshape(own["config"], (-1, 6))[:, 0] >= 0).sum()
+        assert function.lower(x, x).as_text().count("@LayoutConstraint") == ports
+        np.testing.assert_allclose(function(x, x), two_products(x, x), atol=1e-3)
+    with pytest.raises(UserError, match="for another program"):
+        apply_layouts(best, lambda x, y: x @ y, x, x)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from runkit.cli.console import progress_bar, say
@@ -23,10 +22,12 @@ from tpu_perf.data.collection import npz_files, split_folder
 from tpu_perf.data.hlo.nodes import Arrays
 from tpu_perf.data.reading.npz import write_npz
 from tpu_perf.ranking.metrics import kendall_tau
+from tpu_perf.tuning.examples import random_like
 from tpu_perf.tuning.measuring.candidates import Choices
 from tpu_perf.tuning.measuring.correctness.jaxprs import nested_equations
 from tpu_perf.tuning.measuring.correctness.outputs import Rejected, numpy_leaves
-from tpu_perf.tuning.measuring.spaces import Space, Tiles, space_of
+from tpu_perf.tuning.measuring.grid import Tiles
+from tpu_perf.tuning.measuring.spaces import Space, space_of
 from tpu_perf.tuning.measuring.timing import Harness, device_name, time_interleaved
 from tpu_perf.tuning.results import CollectResult, ProgramTimings
 
@@ -62,11 +63,7 @@ class Program:
         rng = np.random.default_rng(0)
 
         def filled(x: Any) -> Any:
-            if not isinstance(x, jax.ShapeDtypeStruct):
-                return x
-            if not jnp.issubdtype(x.dtype, jnp.inexact):
-                return rng.integers(2, size=x.shape).astype(x.dtype)
-            return (rng.standard_normal(x.shape, np.float32) / 4).astype(x.dtype)
+            return random_like(x, rng) if isinstance(x, jax.ShapeDtypeStruct) else x
 
         return jax.tree.map(filled, list(self.arguments))
 

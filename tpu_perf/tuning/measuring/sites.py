@@ -1,11 +1,13 @@
 """The dots and convolutions of a JAX function, and that function with their layouts constrained."""
 
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 from jaxtyping import Int
 
@@ -32,9 +34,17 @@ def with_layouts(
     return rewritten
 
 
+def source_lines(function: Callable, arguments: Sequence[Any]) -> list[str]:
+    """Each site's file name, line and function. The folder is left out, since files are shared."""
+    rewriter = _Rewriter({})
+    rewriter.of(jax.make_jaxpr(function)(*arguments))
+    return [PurePath(source_info_util.summarize(info)).name for info in rewriter.sources]
+
+
 class _Rewriter:
     def __init__(self, layouts: dict[int, np.ndarray]) -> None:
-        self._layouts, self._count = layouts, 0
+        self._layouts = layouts
+        self.sources: list[source_info_util.SourceInfo] = []
 
     def of(self, value: Any) -> Any:
         if isinstance(value, Jaxpr):
@@ -46,7 +56,8 @@ class _Rewriter:
             return equation.replace(params={k: self.of(v) for k, v in equation.params.items()})
         if equation.primitive.name not in _SITES:
             return equation
-        number, self._count = self._count, self._count + 1
+        number = len(self.sources)
+        self.sources.append(equation.source_info)
         row = self._layouts.get(number, np.full(schema.LAYOUT_SLOTS, -1))
         output, *inputs = row.reshape(schema.PORTS, -1).tolist()
 

@@ -1,8 +1,6 @@
 """What can be chosen about a function: the layouts of its ops, or its own block sizes."""
 
 import hashlib
-import itertools
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -21,11 +19,12 @@ from tpu_perf.data.hlo.runs import tile_row
 from tpu_perf.data.reading.npz import graph_of
 from tpu_perf.tuning.measuring.candidates import Choices, layout_options, layouts_of, random_choices
 from tpu_perf.tuning.measuring.correctness.derivatives import with_checked_derivatives
-from tpu_perf.tuning.measuring.sites import SCOPE, with_layouts
+from tpu_perf.tuning.measuring.grid import Grid, Tiles
+from tpu_perf.tuning.measuring.sites import SCOPE, source_lines, with_layouts
 
-MAX_TILE_CANDIDATES = 100_000
 MAX_SITES = 2000
-type Tiles = Mapping[str, Sequence[int]]
+SOURCE_LINES = "node_config_source"
+"""In a function's arrays: where in its code each configurable op is."""
 
 
 class LayoutSpace:
@@ -36,7 +35,7 @@ class LayoutSpace:
     def __init__(self, function: Callable, arguments: Sequence[Any]) -> None:
         # JAX keeps a function's trace, even after a global or a helper that it uses has changed.
         function = partial(function)
-        self.function, self.arguments = function, arguments
+        self.code, self.function, self.arguments = function, function, arguments
         self._donated = _donated_arguments(function, arguments)
         self.default = jax.jit(function, donate_argnums=self._donated)
         self._nodes = nodes_of(module_of(jax.jit(with_layouts(function)), arguments), inline=True)
@@ -52,6 +51,7 @@ class LayoutSpace:
         self._sites = list(sites)
         self.options = options_of(self._nodes, list(sites.values()))
         self.sizes = self.options.sizes
+        self.function_of, self.labels_of = self.compiled, self.config_of
 
     def candidates(self, count: int, rng: np.random.Generator) -> Choices:
         return random_choices(self.sizes, count, rng)
@@ -62,6 +62,9 @@ class LayoutSpace:
         layouts = dict(zip(self._sites, layouts_of(self.options, choice), strict=True))
         tuned = jax.jit(with_layouts(self.function, layouts))
         return _only_for(self.arguments, tuned, self.default, self._donated)
+
+    def compiler_options_of(self, choice: np.ndarray) -> dict[str, Any]:
+        return {}
 
     def fingerprint(self, choices: Choices) -> str:
         """Changes when the program of any of these candidates does."""
@@ -95,50 +98,46 @@ class LayoutSpace:
         return choices.astype(np.uint8)
 
     def arrays(self, choices: Choices) -> Arrays:
-        return self._nodes.arrays | layout_arrays(self.options, choices)
+        lines = source_lines(self.function, self.arguments)
+        sources = {SOURCE_LINES: np.array([lines[site] for site in self._sites])}
+        return self._nodes.arrays | layout_arrays(self.options, choices) | sources
 
 
 class TileSpace:
-    """A choice holds an index into each keyword's block sizes. Index 0 is the default."""
+    """The candidates of a grid: block sizes, other keywords and compiler options."""
 
     kind: Kind = "tile"
 
-    def __init__(
-        self,
-        function: Callable,
-        arguments: Sequence[Any],
-        tiles: Tiles,
-        default: Mapping[str, int] | None = None,
-    ) -> None:
-        self.function, self.arguments, default = function, arguments, default or {}
-        if not 0 < len(tiles) <= schema.MAX_RANK or default.keys() - tiles.keys():
-            raise UserError(f"give 1 to {schema.MAX_RANK} names in tiles, and no others in default")
-        self._tiles = {}
-        for name, given in tiles.items():
-            sizes = [*([default[name]] if name in default else []), *given]
-            if not sizes or not all(isinstance(x, int | np.integer) and x > 0 for x in sizes):
-                raise UserError(f"tiles[{name!r}] is {given!r}; give positive integers")
-            self._tiles[name] = np.array(list(dict.fromkeys(sizes)))
-        self.sizes = np.array([len(sizes) for sizes in self._tiles.values()])
-        self._largest = np.array([sizes.max() for sizes in self._tiles.values()])
-        if math.prod(self.sizes.tolist()) > MAX_TILE_CANDIDATES:
-            raise UserError(f"the tiles make over {MAX_TILE_CANDIDATES:,} candidates; give fewer")
-        bound = partial(function, **self.config_of(np.zeros_like(self.sizes)))
+    def __init__(self, function: Callable, arguments: Sequence[Any], grid: Grid) -> None:
+        self.function, self.arguments, self.grid, self.sizes = function, arguments, grid, grid.sizes
+        self.config_of, self.labels_of = grid.config_of, grid.labels_of
+        self.coordinates, self.compiler_options_of = grid.coordinates, grid.compiler_options_of
+        bound = partial(function, **grid.keywords_of(grid.choices[0]))
         self._donated = _donated_arguments(bound, arguments)
         self.default = jax.jit(bound, donate_argnums=self._donated)
-        self._compiled = {(0,) * len(self.sizes): self.default}
+        self._by_keywords = {(0,) * len(grid.tiles | grid.options): self.default}
 
     def candidates(self, count: int, rng: np.random.Generator) -> Choices:
         """The default first, and all the others if there are no more than `count`."""
-        every = np.array(list(itertools.product(*map(range, self.sizes))))
+        every = self.grid.choices
         return every[np.r_[0, 1 + np.sort(rng.permutation(len(every) - 1)[: count - 1])]]
 
     def compiled(self, choice: np.ndarray) -> Any:
-        if (key := tuple(choice.tolist())) not in self._compiled:
-            bound = jax.jit(partial(self.function, **self.config_of(choice)))
-            tuned = with_checked_derivatives(bound, self.default, self.arguments)
-            self._compiled[key] = _only_for(self.arguments, tuned, self.default, self._donated)
-        return self._compiled[key]
+        inner = self._with_keywords(choice)
+        if options := self.compiler_options_of(choice):
+            return jax.jit(partial(inner), donate_argnums=self._donated, compiler_options=options)
+        return inner
+
+    def function_of(self, choice: np.ndarray) -> Callable:
+        """For users to call. Only an outermost jit takes compiler options."""
+        outer, inner = self.compiled(choice), self._with_keywords(choice)
+        checked = _types(self.arguments)
+
+        def either(*given: Any) -> Any:
+            traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
+            return (inner if traced or _types(given) != checked else outer)(*given)
+
+        return inner if outer is inner else either
 
     def fingerprint(self, choices: Choices) -> str:
         """Changes when the program of any of these candidates does."""
@@ -148,20 +147,13 @@ class TileSpace:
                 program = _fingerprint(self.compiled(choice), self.arguments)
             except Exception as error:  # The user's function may refuse a size in any way.
                 program = type(error).__name__
-            digest.update(repr((self.config_of(choice), program)).encode())
+            digest.update(repr((self.labels_of(choice), program)).encode())
         return digest.hexdigest()
 
-    def config_of(self, choice: np.ndarray) -> dict[str, Any]:
-        return dict(zip(self._tiles, self._bounds(choice[None])[0].tolist(), strict=True))
-
-    def choice_of(self, config: Mapping[str, int]) -> list[int]:
-        """The inverse of `config_of`."""
-        return [sizes.tolist().index(config[name]) for name, sizes in self._tiles.items()]
-
-    def coordinates(self, choices: Choices) -> Float[np.ndarray, "configs features"]:
-        """Finer among the large sizes, where a doubling can overflow a cache."""
-        shares = self._bounds(choices) / self._largest
-        return np.log2(shares) / 2 + 2 * np.sqrt(shares)
+    @property
+    def code(self) -> Any:
+        """All that decides the candidates' programs."""
+        return [self.function, self.grid.options] if self.grid.options else self.function
 
     @cached_property
     def graph(self) -> Graph:
@@ -169,8 +161,8 @@ class TileSpace:
 
     def values(self, choices: Choices) -> np.ndarray:
         """The sizes are the output bounds. The input bounds say how often each fits its largest."""
-        bounds = self._bounds(choices)
-        steps = -(-self._largest // bounds)
+        bounds = self.grid.block_sizes(choices)
+        steps = -(-self.grid.largest // bounds)
         rows = zip(bounds.tolist(), steps.tolist(), strict=True)
         return np.array([tile_row([], *lists) for lists in rows], np.float32)
 
@@ -182,8 +174,13 @@ class TileSpace:
         arrays = nodes_of(module_of(self.default, self.arguments), inline=True).arrays
         return {key: array for key, array in arrays.items() if key != "node_splits"}
 
-    def _bounds(self, choices: Choices) -> np.ndarray:
-        return np.column_stack([x[c] for x, c in zip(self._tiles.values(), choices.T, strict=True)])
+    def _with_keywords(self, choice: np.ndarray) -> Any:
+        keywords = self.grid.keywords_of(choice)
+        if (key := tuple(choice[: len(keywords)].tolist())) not in self._by_keywords:
+            bound = jax.jit(partial(self.function, **keywords))
+            tuned = with_checked_derivatives(bound, self.default, self.arguments)
+            self._by_keywords[key] = _only_for(self.arguments, tuned, self.default, self._donated)
+        return self._by_keywords[key]
 
 
 type Space = LayoutSpace | TileSpace
@@ -196,7 +193,7 @@ def space_of(
     default: Mapping[str, int] | None = None,
 ) -> Space:
     if tiles is not None:
-        return TileSpace(function, arguments, tiles, default)
+        return TileSpace(function, arguments, Grid.of(tiles, default))
     if default:
         raise UserError("default names block sizes, so give their candidates as tiles")
     return LayoutSpace(function, arguments)
@@ -258,4 +255,4 @@ def _fingerprint(jitted: Any, arguments: Sequence[Any]) -> str:
 
 def _types(arguments: Any) -> Any:
     leaves, structure = jax.tree.flatten(tuple(arguments))
-    return structure, [(x.shape, x.dtype) for x in jax.eval_shape(lambda x: x, leaves)]
+    return structure, [(x.shape, x.dtype) for x in map(jax.typeof, leaves)]

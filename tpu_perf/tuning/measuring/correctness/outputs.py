@@ -23,6 +23,10 @@ class Rejected(Exception):
     """A candidate failed to compile or to run, or gave other outputs than the default."""
 
 
+class Uncheckable(UserError):
+    """The default's outputs could not show a wrong candidate."""
+
+
 class _NoReference(Rejected):
     """The program cannot run at another precision."""
 
@@ -40,7 +44,7 @@ class OutputCheck:
         self._types, self.expected = _types(outputs), numpy_leaves(outputs)
         for (path, _), leaf in zip(jax.tree.leaves_with_path(outputs), self.expected, strict=True):
             if _is_inexact(leaf) and leaf.size and not np.isfinite(leaf).any():
-                raise UserError(
+                raise Uncheckable(
                     f"output{jax.tree_util.keystr(path)} is all NaN or infinite, so no candidate "
                     "can be checked; give arguments on which the function is finite"
                 )

@@ -1,0 +1,196 @@
+"""A function that tunes itself when it first meets a shape."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from runkit.cli.console import say
+from runkit.errors import UserError
+from tpu_perf.tuning.answers import Answers, Question
+from tpu_perf.tuning.examples import abstract, realistic
+from tpu_perf.tuning.measuring.correctness.outputs import Uncheckable
+from tpu_perf.tuning.measuring.grid import Grid, label
+from tpu_perf.tuning.measuring.spaces import LayoutSpace, Space, TileSpace
+from tpu_perf.tuning.measuring.timing import Harness, device_name, first_line
+from tpu_perf.tuning.tuned import Tuned
+from tpu_perf.tuning.tuner import Limits, Tuner
+
+_tuning = threading.RLock()
+"""Two searches at once would disturb each other's timings."""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    """It lies in a call's tree structure, and so is part of the key."""
+
+    value: Any
+    kind: type
+    """True equals 1, but may trace otherwise."""
+
+
+@dataclass(frozen=True)
+class Decoration:
+    """What `autotune` was given. With no grid, layouts are tuned."""
+
+    grid: Grid | None
+    where: Callable[..., bool] | None
+    limits: Limits
+    static_argnames: Sequence[str]
+    file: Path | None
+    cache: bool
+    search: bool
+
+
+class Autotuned:
+    """A decorated function. Call it without the keywords that are tuned."""
+
+    def __init__(self, function: Callable, decoration: Decoration) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.tuned: dict[str, Tuned] = {}
+        """By the arguments' types and the device."""
+        self._function, self._decoration = function, decoration
+        self._name = getattr(function, "__qualname__", type(function).__name__)
+        self._static = {*decoration.static_argnames, *(decoration.grid or Grid({}, {}, {})).values}
+        parameters = inspect.signature(function).parameters.values()
+        self._static_places = {
+            place
+            for place, own in enumerate(parameters)
+            if own.name in decoration.static_argnames and own.kind <= own.POSITIONAL_OR_KEYWORD
+        }
+        self._by_types: dict[tuple, Callable] = {}
+        self._by_question: dict[tuple, Callable] = {}
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if keywords or self._static_places:
+            arguments = tuple(_held(x, i in self._static_places) for i, x in enumerate(arguments))
+            keywords = {name: _held(x, name in self._static) for name, x in keywords.items()}
+        leaves, tree = jax.tree_util.tree_flatten((arguments, keywords))
+        key = tree, *[(type(x), jax.typeof(x), getattr(x, "sharding", None)) for x in leaves]
+        if (run := self._by_types.get(key)) is None:
+            with _tuning:
+                run = self._by_types[key] = self._first_call(_Call(self._function, tree, leaves))
+        return run(*leaves)
+
+    def __repr__(self) -> str:
+        answers = (f"{self._name}({asked})\n{tuned}" for asked, tuned in self.tuned.items())
+        return "\n\n".join(answers) or f"{self._name}, which has not been tuned yet"
+
+    def _first_call(self, call: "_Call") -> Callable:
+        if grid := self._decoration.grid:
+            # Only an outermost jit takes compiler options.
+            grid = grid.without([*call.keywords, *(grid.compiler_options if call.traced else ())])
+            if not grid.values:
+                return call.flat
+            where = self._decoration.where
+            grid = grid.restricted(where and call.bound(where, call.types))
+        inner = " inside a transformation" * (call.traced and self._has_compiler_options)
+        question = Question(self._name, call.description + inner, device_name(call.device))
+        if (key := (question, call.tree)) not in self._by_question:
+            default = grid.keywords_of(grid.choices[0]) if grid else {}
+            tuned = self._tuned_or_excused(question, call, grid)
+            self._by_question[key] = tuned or functools.partial(call.flat, **default)
+        return self._by_question[key]
+
+    def _tuned_or_excused(
+        self, question: Question, call: "_Call", grid: Grid | None
+    ) -> Callable | None:
+        """The caller wants a result, so a function that cannot be tuned still runs."""
+        try:
+            # The search runs now, even if the call is being traced, and on one shard of a mesh.
+            with jax.core.eval_context(), jax.sharding.use_abstract_mesh(call.mesh):
+                tuned = self._tune(question, call, grid)
+        except Uncheckable as error:
+            cause = str(error)
+        except UserError:
+            raise
+        except Exception as error:  # Such as a collective, or a tracer in a closure.
+            cause = first_line(error)
+        else:
+            if tuned:
+                self.tuned[f"{question.arguments} on {question.device}"] = tuned
+                return tuned.function
+            cause = "no answer is stored, and it may not search here"
+        say(f"{self._name}({question.arguments}) runs its default: {cause}")
+        return None
+
+    def _tune(self, question: Question, call: "_Call", grid: Grid | None) -> Tuned | None:
+        own, limits = self._decoration, self._decoration.limits
+        space = (
+            TileSpace(call.flat, call.types, grid) if grid else LayoutSpace(call.flat, call.types)
+        )
+        asked = grid and (grid.labels, grid.choices.tolist()), limits
+        answers = Answers(own.file, question, space, asked) if own.file or own.cache else None
+        harness = functools.cache(lambda: _harness(space, limits, call.leaves))
+        if answers and (found := answers.recall(lambda choice: harness().is_right(choice))):
+            choice = np.array(found["choice"])
+            figures = found["speed_up"], found["measurements"]
+            return Tuned(space.function_of(choice), space.config_of(choice), *figures, [], True, [])
+        # Hosts that searched alone could choose different programs, and then hang.
+        if not own.search or jax.process_count() > 1:
+            return None
+        say(f"tuning {self._name}({question.arguments})")
+        tuner = Tuner(space, harness(), limits)
+        result, speed_up = tuner.run()
+        if answers:
+            answers.record(np.array(result.choice), speed_up, result.measurements)
+        return tuner.tuned(result, speed_up, cached=False)
+
+    @property
+    def _has_compiler_options(self) -> bool:
+        return bool(self._decoration.grid and self._decoration.grid.compiler_options)
+
+
+class _Call:
+    """One call's arguments, as a flat list of arrays."""
+
+    def __init__(self, function: Callable, tree: Any, leaves: list[Any]) -> None:
+        self.tree, self.leaves, self.types = tree, leaves, [abstract(x) for x in leaves]
+        self.traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
+        arrays = (
+            x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+        )
+        self.device = next((next(iter(x.devices())) for x in arrays), None)
+        mesh = jax.sharding.get_abstract_mesh()
+        self.mesh = jax.sharding.AbstractMesh((), ()) if self.traced else mesh
+
+        def flat(*leaves: Any, **config: Any) -> Any:
+            arguments, keywords = _unflattened(tree, leaves)
+            return function(*arguments, **keywords, **config)
+
+        self.flat = flat
+        shown = [f"{x.dtype}{list(x.shape)}" for x in self.types]
+        arguments, self.keywords = _unflattened(tree, shown)
+        named = (f"{name}={label(x)}" for name, x in self.keywords.items())
+        self.description = ", ".join([*(str(label(x)) for x in arguments), *named])
+
+    def bound(self, function: Callable, leaves: Sequence[Any]) -> Callable:
+        arguments, keywords = _unflattened(self.tree, leaves)
+        return functools.partial(function, *arguments, **keywords)
+
+
+def _held(value: Any, is_static: bool) -> Any:
+    return _Static(value, type(value)) if is_static else value
+
+
+def _unflattened(tree: Any, leaves: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
+    return jax.tree.map(
+        lambda x: x.value if isinstance(x, _Static) else x,
+        jax.tree.unflatten(tree, leaves),
+        is_leaf=lambda x: isinstance(x, _Static),
+    )
+
+
+def _harness(space: Space, limits: Limits, leaves: Sequence[Any]) -> Harness:
+    """Positive numbers suit a function that takes roots or logarithms."""
+    with suppress(Uncheckable):
+        return Harness(space, limits.tolerance, limits.memory, realistic(leaves, positive=False))
+    return Harness(space, limits.tolerance, limits.memory, realistic(leaves, positive=True))
