@@ -68,7 +68,9 @@ bench-vision: .venv/installed-bench
 
 bench-essays: .venv/installed-bench
 	$(BIN)/skipnet essays train --config configs/essays_asap.toml --data $(REAL_DATA)/asap/training_set_rel3.tsv --out runs/asap
-	$(BIN)/python -m benchmarks.essays.speed runs/asap
+	$(BIN)/python -m benchmarks.essays.folds configs/essays_asap_fast.toml runs/folds
+	$(BIN)/python -m benchmarks.essays.speed runs/folds/0
+	$(BIN)/python -m benchmarks.essays.anchors runs/folds/0
 	$(BIN)/python -m benchmarks.essays.flags runs/asap
 	$(BIN)/python -m benchmarks.essays.few_essays
 	$(BIN)/python -m benchmarks.essays.classroom 5

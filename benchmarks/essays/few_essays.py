@@ -1,7 +1,7 @@
 """python -m benchmarks.essays.few_essays
 
 A default run on 120 of fold 0's training essays for each prompt, and then 100 test essays of each:
-its intervals and its review, anchors for a prompt that is left out, and whether reasons are true.
+its intervals and its review, and whether its reasons are true.
 """
 
 import re
@@ -12,19 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import show
-from benchmarks.essays.inputs import ASAP, fold_0
-from skipnet.essays.agreement import mean_qwk, qwk
+from benchmarks.essays.inputs import ASAP, fold_0, some
 from skipnet.essays.api import Scorer, load_recipe, train
 from skipnet.essays.data.splits import listed_split
-from skipnet.essays.heads.anchors import anchored
-from skipnet.essays.heads.marking import Marker, estimates_of
-from skipnet.essays.heads.ridge import fit_ridge, rarity_in
-from skipnet.essays.report.baselines import baseline_scores, fit_baselines
+from skipnet.essays.report.baselines import baseline_scores
 from skipnet.essays.report.measuring import report_of
 from skipnet.essays.report.reasons import reasons_for
 from skipnet.tables import write_csv
 
-TRAINED, TESTED, ANCHORS, DRAWS, ALTERED = 120, 100, 30, 10, 6
+TRAINED, TESTED, ALTERED = 120, 100, 6
 SHOWN = "qwk", "length_only_qwk", "coverage", "review"
 
 
@@ -39,30 +35,6 @@ ALTERATIONS = {
         r"[a-z]{4,}", lambda word: word[0][::-1], text
     ),
 }
-
-
-def some(essays, rows, count):
-    rows = np.random.default_rng(0).permutation(rows)
-    return np.concatenate(
-        [rows[essays.prompts[rows] == p][:count] for p in np.unique(essays.prompts)]
-    )
-
-
-def left_out(examples, words, scales, scale):
-    """The others' essays fit the shared head. Anchors are drawn from this prompt's."""
-    own = examples.essays.prompts == scale.prompt
-    others, rest = np.flatnonzero(~own), [s for s in scales if s != scale]
-    train, check = examples.take(others[others % 5 > 0]), examples.take(others[others % 5 == 0])
-    head, kappas = fit_ridge(train, check, rest, rarity_in(train)), []
-    for seed in range(DRAWS):
-        anchors, held = np.split(np.random.default_rng(seed).permutation(*own.nonzero()), [ANCHORS])
-        tested, marked = examples.take(held), examples.take(anchors)
-        markers = anchored(head, marked, scale), Marker(scale, head, None)
-        found = [mean_qwk(tested.essays, estimates_of([m], tested), [scale])[0] for m in markers]
-        [baseline] = fit_baselines(marked.essays, words[anchors], [scale])
-        by_length = baseline_scores({scale: baseline}, tested.essays, words[held])[:, 0, 0]
-        kappas.append([*found, qwk(tested.essays.scores[:, 0], by_length)])
-    return np.mean(kappas, 0)
 
 
 def changes_in_points(scorer, reading, alter):
@@ -94,9 +66,6 @@ def main():
     simple = baseline_scores(baselines, tested, reading.words)
     report = report_of(scorer, tested, reading.scores(), simple, scorer.columns, {})
     show("test essays", **{key: report[key] for key in SHOWN})
-    kappas = [left_out(reading.examples, reading.words, scorer.scales, s) for s in scorer.scales]
-    for name, own in zip(("anchors", "no anchors", "length"), np.transpose(kappas), strict=True):
-        show("left out", contestant=name, qwk=own.mean(), prompts=own.round(3).tolist())
     for name, alter in ALTERATIONS.items():
         show("reasons", alteration=name, **changes_in_points(scorer, reading, alter))
 

@@ -91,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--honest", type=int, default=200)
     parser.add_argument("--altered", type=int, default=40)
     parser.add_argument("--tuning", default="frozen")
+    parser.add_argument("--layers", type=int)
     flags = parser.parse_args()
     table, essays, _ = fold_0()
     split = listed_split(table, None, ASAP.parent / "folds", 0)
@@ -99,7 +100,7 @@ if __name__ == "__main__":
         rows = list(zip(known.texts, map(str, known.scores[:, 0]), strict=True))[: flags.essays]
         with tempfile.TemporaryDirectory() as folder:
             write_csv(data := Path(folder, "marked.csv"), [("essay", "score"), *rows])
-            settings = TrainSettings(tuning=flags.tuning, precision="int8")
+            settings = TrainSettings(tuning=flags.tuning, precision="int8", layers=flags.layers)
             scorer = Scorer.load(train(settings, data, Path(folder, "run"))["run"])
         new = new.take(np.arange(flags.honest))
         before, flagged = scored(scorer, new.texts)

@@ -1,8 +1,9 @@
-"""transformers in bfloat16 with length-sorted batches. Each line of input is one timing.
+"""transformers with length-sorted batches, in any of three precisions. A line is one timing.
 
 It has a process of its own, which keeps its thread pool apart from JAX's.
 """
 
+import functools
 import json
 import sys
 import time
@@ -30,7 +31,16 @@ def seconds(model, padded):
     return time.perf_counter() - began
 
 
+@functools.cache
+def model_in(precision):
+    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    model = transformers.AutoModel.from_pretrained(sys.argv[1], dtype=dtype).eval()
+    if precision == "int8":
+        return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, torch.qint8)
+    return model
+
+
 if __name__ == "__main__":
-    model = transformers.AutoModel.from_pretrained(sys.argv[1], dtype=torch.bfloat16).eval()
     for line in sys.stdin:
-        print(seconds(model, list(batches(*json.loads(line)))), flush=True)
+        windows, precision, batch_tokens = json.loads(line)
+        print(seconds(model_in(precision), list(batches(windows, batch_tokens))), flush=True)

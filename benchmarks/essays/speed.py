@@ -1,7 +1,7 @@
 """python -m benchmarks.essays.speed RUN
 
-Scoring fold 0's test part, beside transformers over the same windows. The two take turns on
-quarters of it, so that a drift in the machine's speed falls on both. Ours is timed from text to
+Scoring a fifth of fold 0's test part, beside transformers over the same windows. They take turns
+on quarters of it, so that a drift in the machine's speed falls on both. Ours is timed from text to
 scores and flags; transformers only from padded tokens to pooled vectors.
 """
 
@@ -13,50 +13,54 @@ import numpy as np
 
 from benchmarks.common import show, timed
 from benchmarks.essays.inputs import fold_0
-from runkit.stopwatch import Stopwatch
-from skipnet.essays.api import ScoredColumns, Scorer
+from skipnet.essays.api import Scorer
 from skipnet.essays.model.lexical import LexicalFeatures
-from skipnet.essays.report.measuring import measure
 
-TURNS = 4
+TURNS, EVERY = 4, 5
 
 
 def beside_transformers(scorer, essays):
     command = [sys.executable, "-m", "benchmarks.essays.peer", scorer.backbone.folder]
     peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def peer_seconds(essays, batch_tokens):
-        windows = scorer.backbone.windows(
-            LexicalFeatures.of(essays.texts, scorer.backbone.tokenizer)
-        )
-        windows = [window.tolist() for own in windows for window in own]
-        print(json.dumps([windows, batch_tokens]), file=peer.stdin, flush=True)
-        return float(peer.stdout.readline()), sum(map(len, windows))
+    def windows_of(essays):
+        lexical = LexicalFeatures.of(essays.texts, scorer.backbone.tokenizer)
+        return [window.tolist() for own in scorer.backbone.windows(lexical) for window in own]
 
-    sample = essays.take(np.arange(0, len(essays), 40))
-    scorer.score_essays(sample)
-    peer_seconds(sample, 1024)
-    best = min((512, 1024, 2048, 4096), key=lambda size: peer_seconds(sample, size))
+    def peer_seconds(essays, precision, batch_tokens):
+        print(
+            json.dumps([windows_of(essays), precision, batch_tokens]), file=peer.stdin, flush=True
+        )
+        return float(peer.stdout.readline())
+
+    def fastest(precisions):
+        for precision in precisions:
+            peer_seconds(sample.take(np.arange(1)), precision, 1024)
+        precision = min(precisions, key=lambda own: peer_seconds(sample, own, 1024))
+        return precision, min((512, 1024, 4096), key=lambda n: peer_seconds(sample, precision, n))
+
+    scorer.score_essays(sample := essays.take(np.linspace(0, len(essays) - 1, 24, dtype=int)))
+    settings = [fastest(["float32", "bfloat16"]), fastest(["int8"])]
     turns = [essays.take(np.arange(turn, len(essays), TURNS)) for turn in range(TURNS)]
-    ours, theirs, tokens = np.sum(
-        [(timed(scorer.score_essays, part), *peer_seconds(part, best)) for part in turns], axis=0
+    ours, *theirs = np.sum(
+        [
+            (timed(scorer.score_essays, part), *(peer_seconds(part, *own) for own in settings))
+            for part in turns
+        ],
+        axis=0,
     )
     peer.communicate()
-    figures = {"ours_seconds": ours, "transformers_seconds": theirs, "speed_up": theirs / ours}
-    show("test part", **scorer.setting, **figures, tokens=tokens, peer_batch_tokens=best)
-
-
-def beside_float32(path, essays):
-    for choice in ({}, {"precision": "float32", "skipping": False}):
-        scorer = Scorer.load(path, **choice)
-        with Stopwatch() as watch:
-            report = measure(scorer, essays, ScoredColumns(score_column=("score",)), {})
-        seconds = watch.seconds + watch.compile_seconds
-        show("quality", **scorer.setting, qwk=report["qwk"], seconds=seconds)
+    show("ours", **scorer.setting, seconds=ours, tokens=sum(map(len, windows_of(essays))))
+    for (precision, size), seconds in zip(settings, theirs, strict=True):
+        show(
+            "transformers",
+            precision=precision,
+            batch_tokens=size,
+            seconds=seconds,
+            speed_up=seconds / ours,
+        )
 
 
 if __name__ == "__main__":
-    path = sys.argv[1]
     _, essays, test = fold_0()
-    beside_transformers(Scorer.load(path), essays.take(test))
-    beside_float32(path, essays.take(test))
+    beside_transformers(Scorer.load(sys.argv[1]), essays.take(test[::EVERY]))

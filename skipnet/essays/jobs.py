@@ -8,7 +8,12 @@ import numpy as np
 from runkit.errors import UserError
 from runkit.storage.paths import local_path
 from skipnet.essays.data.reading import read_essays
-from skipnet.essays.report.columns import SCORED_COLUMNS, reason_columns, score_columns
+from skipnet.essays.report.columns import (
+    SCORED_COLUMNS,
+    named_essays,
+    reason_columns,
+    score_columns,
+)
 from skipnet.essays.results import Report, ScoredFile
 from skipnet.essays.scorer import Scorer
 from skipnet.essays.settings import EssayColumns, ScoredColumns
@@ -52,15 +57,21 @@ def score_file(
         raise UserError(f"--review is {review:g}; give a share from 0 to 1, such as 0.2")
     if review and not scorer.intervals:
         raise UserError("this run is from a release with no intervals; train again for --review")
+    if reasons_from and scorer.backbone.settings.method == "paper":
+        raise UserError("a run of --method paper gives no reasons; leave out --reasons-from")
+    inputs = [local_path(path) for path in (data, reasons_from, scorer.anchor_file) if path]
     if suffix == ".csv":
-        path = csv_path(out, "score", SCORED_COLUMNS, data)
+        path = csv_path(out, "score", SCORED_COLUMNS, *inputs)
     else:
-        path = workbook_path(out, "score", data)
+        path = workbook_path(out, "score", *inputs)
     columns = columns or EssayColumns()
     table, essays, _ = read_essays(data, columns, scorer.columns)
     header_with(table, ["predicted_score", "review_reason"])  # Refuses before the slow part.
-    marked = reasons_from and scorer.read_marked(reasons_from, columns, prompt)
-    reading = scorer.read(scorer.with_prompts(essays, prompt), columns.score_range)
+    essays = scorer.with_prompts(essays, prompt)
+    marked = reasons_from and named_essays(
+        *scorer.read_marked(reasons_from, columns, prompt), essays
+    )
+    reading = scorer.read(essays, columns.score_range)
     scores = reading.scores().reviewing(review)
     added = score_columns(scorer, reading, scores)
     if marked:

@@ -90,6 +90,7 @@ class Scorer:
     verdict: Verdict | None = None
     """From the run's report, if it has one."""
     anchors: tuple[Marker, ...] = ()
+    anchor_file: str | Path | None = None
 
     @classmethod
     def load(
@@ -159,7 +160,7 @@ class Scorer:
         scales = scales_of(essays, self.columns.score_column[:1], ranges)
         examples = self.examples(essays)[0]
         markers = (anchored(head, examples.take(scale.scored(essays)), scale) for scale in scales)
-        return replace(self, anchors=tuple(markers))
+        return replace(self, anchors=tuple(markers), anchor_file=data)
 
     def read_marked(
         self, data: str | Path, columns: EssayColumns, prompt: str | None

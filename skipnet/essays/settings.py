@@ -42,6 +42,8 @@ class TrainSettings(ScoredColumns):
 
     model: str = "distilbert/distilbert-base-uncased"
     """A DistilBERT's Hugging Face name or folder."""
+    layers: PositiveInt | None = None
+    """Use only this many of its layers, from the first. Then none is skipped."""
     fold: NonNegativeInt | None = None
     """Split by the ids in --folds, and not at random."""
     id_column: str | None = None

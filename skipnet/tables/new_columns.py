@@ -19,9 +19,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 type Cell = str | float | None
 
 
-def workbook_path(out: str | Path, command: str, source: Path) -> Path:
+def workbook_path(out: str | Path, command: str, *sources: Path) -> Path:
     """The path of a workbook that `command` may write: a new one, or one as it left it."""
-    return output_path(out, f"a workbook as {command} left it", _is_ours, inputs=[source])
+    return output_path(out, f"a workbook as {command} left it", _is_ours, inputs=sources)
 
 
 def write_workbook(

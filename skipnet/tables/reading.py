@@ -78,7 +78,8 @@ def load_table(
     elif header:
         start, names, separator = 0, list(header), "\t"
     else:
-        raise _no_header(path, needs, lines[0])
+        cells = (re.split(r"[,;\t]", line[:2000]) for line in lines[:LINES_BEFORE_HEADER])
+        raise _no_header(path, needs, [[x.strip(' "\r') for x in own] for own in cells])
     rows = split(path, lines, start, separator, len(names))
     return _checked(path, names, ((f"{path}, line {n}", cells) for n, cells in rows), needs)
 
@@ -142,10 +143,10 @@ def _from_records(path: Path, records: list[tuple[str, Any]], needs: Needs) -> T
 
 
 def _from_workbook(path: Path, needs: Needs) -> Table:
-    fitting, first = [], ""
+    fitting, first = [], []
     for sheet in read_sheets(path):
         rows = sheet.unformatted(LINES_BEFORE_HEADER + ROWS_OF_EVIDENCE)
-        first = first or " ".join(rows[0] if rows else ())
+        first += rows[:LINES_BEFORE_HEADER]
         numbered = list(enumerate(rows, sheet.corner[0] + 1))
         if candidates := [
             _candidate(number, names, numbered[index + 1 :], needs)
@@ -207,10 +208,18 @@ def _needed_places(names: Sequence[str], needs: Needs) -> list[int]:
     return [place for place, name in enumerate(names) if column_key(name) in needed]
 
 
-def _no_header(path: Path, needs: Needs, first: str) -> UserError:
+def _no_header(path: Path, needs: Needs, rows: Sequence[Sequence[str]]) -> UserError:
+    """`rows` are the first ones. One with some of the columns is taken for the header."""
+    for names in rows:
+        missing = [choices[0] for choices in needs if not _has(names, [choices])]
+        if len(missing) < len(needs):
+            return UserError(
+                f"{path}: has no column named {', '.join(missing)}, only {', '.join(names)[:200]}; "
+                "rename the right one"
+            )
     return UserError(
         f"{path}: no header line has the columns {', '.join(choices[0] for choices in needs)}; "
-        f"the file starts with {first[:80]!r}"
+        f"the file starts with {' '.join(rows[0] if rows else ())[:80]!r}"
     )
 
 

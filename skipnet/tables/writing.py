@@ -15,7 +15,7 @@ _SIGNED_NUMBER = re.compile(r"[+-]\d+([.,]\d+)?([eE][+-]?\d+)?")
 _ANY_COLUMNS = rb'\xef\xbb\xbf("[^"]*")+(,("[^"]*")+)*?,'
 
 
-def csv_path(out: str | Path, command: str, added: bytes, source: Path) -> Path:
+def csv_path(out: str | Path, command: str, added: bytes, *sources: Path) -> Path:
     """The path of a CSV file that `command` may write: a new one, or one as it left it.
 
     One that a spreadsheet has saved since may hold somebody's work.
@@ -24,7 +24,7 @@ def csv_path(out: str | Path, command: str, added: bytes, source: Path) -> Path:
         out: What the user asked for.
         command: Its name, for messages.
         added: A pattern for the quoted names of the columns that it adds.
-        source: The table that it reads.
+        *sources: The tables that it reads.
 
     Raises:
         UserError: If `out` does not end in .csv, or is any other file.
@@ -35,7 +35,7 @@ def csv_path(out: str | Path, command: str, added: bytes, source: Path) -> Path:
     def is_ours(path: Path) -> bool:
         return bool(re.match(_ANY_COLUMNS + added + rb"\r\n", head_of(path, 1 << 20)))
 
-    return output_path(out, f"a table that {command} wrote", is_ours, inputs=[source])
+    return output_path(out, f"a table that {command} wrote", is_ours, inputs=sources)
 
 
 def header_with(table: Table, added: Sequence[str]) -> list[str]:

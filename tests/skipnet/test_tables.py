@@ -83,7 +83,7 @@ def test_an_open_quote_in_a_tsv_swallows_no_rows_but_a_quoted_cell_may_span_line
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "review,label\na,b\n", "no header line has the columns text, label"),
+        ("a.csv", "review,label\na,b\n", "has no column named text, only review, label"),
         ("a.csv", "text,label,Text\na,b,c\n", "more than one column 'text'"),
         ("a.csv", "text,label\na,b\nwell, yes,b\n", "line 3: has 3 cells"),
         ("a.csv", 'text,label\n"open,b\nc,d\n', "line 2: .* quote"),

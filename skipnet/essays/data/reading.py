@@ -128,6 +128,9 @@ def read_essays(
     found = list(grades)
     for index, name in list(enumerate(names))[len(found) :]:
         found.append(grades_in(table, [name, *rater_names[2 * index :][:2]], scored.grades))  # type: ignore[list-item]
+    if scored.grades and tuple(scored.grades) not in found:
+        cells = ", ".join(list(dict.fromkeys(table.column(names[0])))[:6])  # type: ignore[arg-type]
+        raise UserError(f"{path}: no cell is one of --grades; {names[0]} holds {cells[:80]}")
     scores = np.stack([read_scores(table, *pair) for pair in zip(names, found, strict=False)], 1)  # type: ignore[arg-type]
     raters = np.full((*scores.shape, 2), np.nan)
     for index, name in enumerate(rater_names):

@@ -11,9 +11,11 @@ from skipnet.essays.heads.ridge import RidgeHead, gains_of, standard
 from skipnet.essays.model.examples import Examples
 
 FEWEST_ANCHORS = 20
-PENALTY = 4
-SHARED_WEIGHT = 0.75
+PENALTY = 3
+SHARED_WEIGHT = 0.6
 """The correlation with people's scores that the shared head is taken to have."""
+SURFACE_SHARE = 0.3
+"""Length counts alike in every prompt, so a few anchors should hardly move its weights."""
 
 
 def anchored(head: RidgeHead, anchors: Examples, scale: Scale) -> Marker:
@@ -21,6 +23,7 @@ def anchored(head: RidgeHead, anchors: Examples, scale: Scale) -> Marker:
     the others gives the stretch to people's spread, and the intervals."""
     human, features = anchors.essays.scores[:, 0], anchors.features
     gains, mean = gains_of([anchors]), features.mean(0)
+    gains[: anchors.lexical.surface.shape[1]] *= SURFACE_SHARE
     design, shared = (features - mean) * gains, head.shared[0]
     prior = SHARED_WEIGHT * shared / ((features @ shared).std() + 1e-9)
     target = standard(human)

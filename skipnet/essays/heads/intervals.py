@@ -13,6 +13,7 @@ from skipnet.essays.data.reading import Essays
 from skipnet.essays.data.scales import Scale, rows_to_learn_from
 
 COVERAGE = 0.9
+CELLS_AT_ONCE = 1_000_000
 
 
 class Confidence(NamedTuple):
@@ -47,6 +48,10 @@ class Intervals:
 
     def confidence(self, estimates: np.ndarray, index: int, scale: Scale) -> Confidence:
         """The interval holds the levels within the radius, and always the score that is given."""
+        parts = np.array_split(estimates, 1 + len(estimates) * len(scale.levels) // CELLS_AT_ONCE)
+        return Confidence(*np.hstack([self._confidence(part, index, scale) for part in parts]))
+
+    def _confidence(self, estimates: np.ndarray, index: int, scale: Scale) -> Confidence:
         levels, given = scale.levels, scale.nearest(estimates)[:, None]
         centres = _centres(self.intercepts[index] + self.slopes[index] * estimates, scale)[:, None]
         likely = np.where(abs(levels - centres) <= self.radii[index] + 1e-9, levels, given)

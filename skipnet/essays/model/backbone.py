@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from runkit.errors import UserError
 from skipnet.essays.model.encoder import Encoder, Pooling, Route, encode
 from skipnet.essays.model.lexical import LexicalFeatures
 from skipnet.essays.model.windows import Packed, pack, windows_of
@@ -31,8 +32,10 @@ class Backbone:
     @classmethod
     def open(cls, folder: Path, settings: TrainSettings, mesh: Mesh) -> "Backbone":
         architecture = family_of(folder, causal=False).architecture
-        policies: list[Policy] = [NoSkipping(), StaticCut(settings.skip)]
-        routes = dict.fromkeys(running_layers(policy, architecture.layers) for policy in policies)
+        if (layers := settings.layers or architecture.layers) > architecture.layers:
+            raise UserError(f"--layers is {layers}, and the model has {architecture.layers}")
+        policies: list[Policy] = [NoSkipping(), StaticCut(0 if settings.layers else settings.skip)]
+        routes = dict.fromkeys(running_layers(policy, layers) for policy in policies)
         return cls(folder, settings, mesh, architecture, Tokenizer(folder), list(routes))
 
     @property

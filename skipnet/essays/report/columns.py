@@ -8,7 +8,6 @@ from runkit.errors import UserError
 from skipnet.essays.data.grades import Grades, as_written
 from skipnet.essays.data.reading import Essays
 from skipnet.essays.heads.marking import Scores
-from skipnet.essays.heads.ridge import RidgeHead
 from skipnet.essays.report.reasons import NONE, reasons_for
 from skipnet.essays.scorer import Reading, Scorer
 from skipnet.tables import Table
@@ -49,18 +48,21 @@ def score_columns(scorer: Scorer, reading: Reading, scores: Scores) -> Columns:
     return columns | ({} if np.isnan(ranks).all() else {"rank_in_this_file": _written(ranks)})
 
 
-def reason_columns(
-    scorer: Scorer, reading: Reading, scores: Scores, table: Table, marked: Essays
-) -> Columns:
-    """For the first score column, on each prompt that `marked` has essays of."""
-    if not isinstance(reading.markers[0].head, RidgeHead):
-        raise UserError("a run of --method paper gives no reasons; leave out --reasons-from")
-    usable = np.isin(marked.prompts, reading.prompts) & ~np.isnan(marked.scores[:, 0])
+def named_essays(table: Table, marked: Essays, scored: Essays) -> tuple[np.ndarray, Essays]:
+    """The marked essays on the prompts that are being scored, and their ids."""
+    usable = np.isin(marked.prompts, scored.prompts) & ~np.isnan(marked.scores[:, 0])
     if not usable.any():
         raise UserError(f"{table.path}: has no marked essay on a prompt that is being scored")
     id_column = next(filter(table.has, ("id", "essay_id")), None)
     names = table.column(id_column) if id_column else [Path(x).name for x in table.wheres]
-    ids, others = np.array(names, object)[usable], scorer.examples(marked.take(usable))[0]
+    return np.array(names, object)[usable], marked.take(usable)
+
+
+def reason_columns(
+    scorer: Scorer, reading: Reading, scores: Scores, ids: np.ndarray, marked: Essays
+) -> Columns:
+    """For the first score column, on each prompt that `marked` has essays of."""
+    others = scorer.examples(marked)[0]
     points = np.full((3, len(reading.prompts)), np.nan)
     similar = np.full((2, len(reading.prompts)), None)
     for marker in reading.markers:

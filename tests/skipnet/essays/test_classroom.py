@@ -128,6 +128,9 @@ def test_anchors_fix_a_new_prompts_scale(scorer, tmp_path):
     assert report["qwk"] > 0.7 and report["coverage"] > 0.7
     texts = [row["essay"] for row in rows_of(data)]
     assert anchored.score(texts, "farms")[4] == anchored.score(texts[4:5], "farms")[0]
+    score_file(anchored, data, scored := tmp_path / "scored.csv")
+    with pytest.raises(UserError, match="input"):
+        score_file(scorer.anchored(scored), data, scored)
     with pytest.raises(UserError, match="has 10 marked essays on prompt 'farms'"):
         scorer.anchored(write_essays(anchors, ["farms"], 10))
     with pytest.raises(UserError, match="no marked essay on a prompt that is new"):

@@ -75,7 +75,7 @@ def test_a_single_column_keeps_its_commas_and_line_breaks(tmp_path):
         ("essay,text,score\na,b,1\n", "both essay and text; choose with --text-column"),
         ("essay,score\nfirst line\nsecond line,1\n", "line 2: has 1 cells"),
         ("essay,prompt,score\na,1,1\nb,,1\n", "line 3: names no prompt"),
-        ("essay,points\na,1\n", "no header line has the columns essay, score"),
+        ("essay,points\na,1\n", "has no column named score, only essay, points"),
         ("essay,score\n", "no rows"),
         ("essay,score\n" + "a" * 200_001 + ",1\n", "line 2: is over the limit"),
     ],
@@ -221,3 +221,8 @@ def test_a_stray_byte_changes_no_name_in_another_row(tmp_path):
     (path := tmp_path / "a.csv").write_bytes("name,essay\nSøren Åberg,Hi\nAnn,".encode() + b"\xa35")
     table, essays, _ = read_essays(path, EssayColumns())
     assert (table.column("name")[0], essays.texts[1]) == ("Søren Åberg", "£5")
+
+
+def test_grades_that_no_cell_holds_are_named(tmp_path):
+    with pytest.raises(UserError, match="no cell is one of --grades; score holds 1, 2"):
+        read(tmp_path / "a.csv", "essay,score\na,1\nb,2\n", grades=("weak", "strong"))

@@ -181,3 +181,11 @@ def test_the_notebook_trains_and_scores_on_four_devices(
     assert [float(row["provisional_score"]) for row in rows] == [
         s.provisional["score"] for s in alone
     ]
+
+
+def test_a_run_can_keep_to_its_first_layers(essay_settings, essay_file, tmp_path):
+    settings = replace(essay_settings, tuning="frozen", layers=1, precision="int8")
+    report = train(settings, essay_file, tmp_path / "run")
+    assert report["qwk"] > 0.7 and Scorer.load(report["run"]).backbone.routes == [(0,)]
+    with pytest.raises(UserError, match="--layers is 9, and the model has"):
+        train(replace(settings, layers=9), essay_file, tmp_path / "other")
