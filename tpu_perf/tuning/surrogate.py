@@ -14,6 +14,9 @@ NOISES = (0.01, 0.06)
 PRIOR_WEIGHTS = (0.3, 1.5)
 """Hyperparameters that are averaged over: the Matérn kernel's length scale, the noise variance,
 and the weight of a trained run's scores."""
+TOTAL_SHARE = 0.6
+"""Blocks of equal volume have a like overhead and fit the same caches, so a second distance, which
+is also averaged over, rests this much on the sum of the coordinates."""
 
 
 def next_candidate(
@@ -41,10 +44,14 @@ def next_candidate(
 def _expected_improvement(
     coordinates: np.ndarray, prior: np.ndarray | None, known: np.ndarray, targets: np.ndarray
 ) -> np.ndarray:
-    distances = cdist(coordinates, coordinates[known])
+    apart, totals = cdist(coordinates, coordinates[known]), coordinates.sum(1)
+    by_total = np.sqrt(
+        (1 - TOTAL_SHARE) * apart**2 + TOTAL_SHARE * (totals[:, None] - totals[known]) ** 2
+    )
     ranks = np.zeros(len(coordinates)) if prior is None else _normal_scores(prior)
     gains, likelihoods = [], []
-    for length, noise, weight in itertools.product(LENGTH_SCALES, NOISES, PRIOR_WEIGHTS):
+    settings = (apart, by_total), LENGTH_SCALES, NOISES, PRIOR_WEIGHTS
+    for distances, length, noise, weight in itertools.product(*settings):
         scaled = np.sqrt(5) * distances / length
         covariance = (1 + scaled + scaled**2 / 3) * np.exp(-scaled) + 1
         covariance += weight**2 / 4 * np.outer(ranks, ranks[known])
