@@ -47,7 +47,10 @@ bench-tuning: .venv/installed-bench
 	$(BIN)/tpu-perf collect --out runs/corpus --programs tiles --rounds 8
 	$(BIN)/tpu-perf collect --out runs/corpus --programs layouts --configs 64
 	$(BIN)/python -m benchmarks.tuning.generalisation runs/corpus
-	$(BIN)/python -m benchmarks.tuning.autotuning runs/corpus
+	$(BIN)/tpu-perf train --collection tile:xla --steps 1000 --data runs/corpus --out runs/corpus_run
+	$(BIN)/python -m tpu_perf.collect --out runs/unseen --programs benchmarks.tuning.unseen --configs 200
+	$(BIN)/python -m benchmarks.tuning.replay runs/unseen runs/corpus_run
+	$(BIN)/python -m benchmarks.tuning.autotuning
 
 bench-lm: .venv/installed-bench
 	$(BIN)/python -m benchmarks.lm.skipping

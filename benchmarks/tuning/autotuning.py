@@ -1,116 +1,68 @@
-"""python -m benchmarks.tuning.autotuning CORPUS
+"""python -m benchmarks.tuning.autotuning [MODULE ...]
 
-Tiles, on programs that the starting run never saw: first replayed against the corpus's exhaustive
-timings, and then live. Last, layouts live, with no run.
+Calls `autotune` with its defaults, and then times its answer against the default afresh: in turns,
+on new arrays, and through the calls that a user makes. Last, what the decorator adds to a call.
 """
 
 import sys
-import tempfile
-from pathlib import Path
+import timeit
+from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.stats import gmean
 
-from benchmarks.common import show
-from benchmarks.tuning.corpus import FOLDS, TILE, defaults, write_fold
-from runkit.stopwatch import Stopwatch
-from tpu_perf.api import Ensemble, autotune, programs_in, read_npz, train
-from tpu_perf.ranking.metrics import kendall_tau
-from tpu_perf.tuning.measuring.spaces import space_of
-from tpu_perf.tuning.measuring.timing import Harness, time_interleaved
-from tpu_perf.tuning.surrogate import next_candidate
+from benchmarks.common import show, timed
+from tpu_perf.api import autotune, programs_in
 
-GOOD, BUDGET = 1.05, 10
+MODULES = "benchmarks.tuning.unseen", "tiles", "layouts"
+ROUNDS = 100
 
 
-def replayed(coordinates, prior, times):
-    """The best time after each measurement, as a multiple of the exhaustive best."""
-    measured = {0: times[0]}
-    while len(measured) < BUDGET or min(measured.values()) > GOOD * times.min():
-        index = next_candidate(coordinates, prior, measured)
-        measured[index] = times[index]
-    return np.minimum.accumulate(list(measured.values())) / times.min()
+def ratio(first, second, rounds=ROUNDS, number=1):
+    """Of their median times, and those times."""
+    calls = [partial(timeit.timeit, call, number=number) for call in (first, second)]
+    seconds = np.median([[call() for call in calls] for _ in range(rounds)], 0) / number
+    return seconds[0] / seconds[1], seconds
 
 
-def at_random(times):
-    rng = np.random.default_rng(0)
-    orders = [np.r_[0, 1 + rng.permutation(len(times) - 1)] for _ in range(2000)]
-    return [np.minimum.accumulate(times[order]) / times.min() for order in orders]
+def waiting(function, *arguments):
+    return lambda: jax.block_until_ready(function(*arguments))
 
 
-def summary(curves):
-    ends = np.array([curve[BUDGET - 1] for curve in curves])
-    return {
-        "measurements_needed": np.mean([1 + np.argmax(curve <= GOOD) for curve in curves]),
-        "within_5_percent_in_budget": np.mean(ends <= GOOD),
-        "mean_excess_in_budget": ends.mean() - 1,
-    }
-
-
-def live(program, space, every, run, best):
-    """The speed-up over the default and the excess over the exhaustive best, timed afresh."""
-    arguments = program.example()
-    choices = {"tiles": program.tiles, "default": program.default}
-    with Stopwatch() as watch:
-        tuned = autotune(
-            program.function, *arguments, **choices, run=run, measurements=BUDGET, cache=False
-        )
-    seconds = watch.seconds + watch.compile_seconds
-    harness = Harness(space)
-    [chosen] = [choice for choice in every if space.config_of(choice) == tuned.config]
-    calls = [harness.default, harness.call(chosen), harness.call(every[best])]
-    default, ours, exhaustive = time_interleaved(calls, 16).min(0)
-    return default / ours, ours / exhaustive, seconds
-
-
-def tiles(corpus, scratch):
-    programs = {program.file_name: program for program in programs_in(["tiles"])}
-    curves, taus, lives = {"with a run": [], "with none": [], "random": []}, [], {}
-    unblocked = []
-    for fold in range(FOLDS):
-        *_, test = write_fold(corpus, TILE, fold, folder := scratch / str(fold))
-        train(defaults(TILE, fold), folder, run := folder / "run")
-        ensemble = Ensemble.load(run)
-        for path in test:
-            (graph, configs), retest = read_npz(path), np.load(path)["retest_runtime"]
-            program, times = programs[path.name], np.minimum(configs.runtimes, retest)
-            prior = ensemble.score(graph, configs.values)
-            space = space_of(program.function, program.example(), program.tiles, program.default)
-            every = space.candidates(len(times), np.random.default_rng(0))
-            np.testing.assert_array_equal(space.values(every), configs.values)
-            coordinates = space.coordinates(every)
-            unblocked.append(times[coordinates.sum(1).argmax()] <= GOOD * times.min())
-            taus.append([kendall_tau(x, configs.runtimes) for x in (prior, retest)])
-            curves["with a run"].append(replayed(coordinates, prior, times))
-            curves["with none"].append(replayed(coordinates, None, times))
-            curves["random"] += at_random(times)
-            lives[program.name] = live(program, space, every, run, times.argmin())
-    show("tile tau", **dict(zip(("unseen", "retest"), np.mean(taus, 0), strict=True)))
-    show("largest sizes", within_5_percent=np.mean(unblocked))
-    for name, found in curves.items():
-        show(f"replayed, {name}", **summary(found))
-    speed_ups, excess, seconds = np.transpose(list(lives.values()))
-    show(
-        "live tiles",
-        speed_up=gmean(speed_ups),
-        within_5_percent=np.mean(excess <= GOOD),
-        mean_excess=excess.mean() - 1,
-        seconds=seconds.mean(),
-        by_program={name: np.round(found[:2], 2).tolist() for name, found in lives.items()},
+def retimed(program):
+    """None for an answer that is the default."""
+    found, choices = [], {"tiles": program.tiles, "default": program.default}
+    seconds = timed(
+        lambda: found.append(autotune(program.function, *program.example(), **choices, cache=False))
     )
+    [tuned], arguments = found, jax.device_put(program.example())
+    if tuned.config == program.default:
+        return None, seconds
+    default = jax.jit(partial(program.function, **program.default))
+    return ratio(waiting(default, *arguments), waiting(tuned, *arguments))[0], seconds
 
 
-def layouts():
-    found = {}
-    with Stopwatch() as watch:
-        for program in programs_in(["layouts"]):
-            tuned = autotune(program.function, *program.example(), cache=False)
-            found[program.name] = round(tuned.speed_up, 2)
-    seconds = (watch.seconds + watch.compile_seconds) / len(found)
-    show("live layouts", speed_up=gmean(list(found.values())), seconds=seconds, by_program=found)
+def overhead():
+    def scaled(x, y, *, block=1):
+        return 2 * x + y
+
+    decorated, x = autotune(tiles={"block": [2]}, cache=False)(scaled), jnp.arange(8.0)
+    for name, own in {"called directly": decorated, "inside jit": jax.jit(decorated)}.items():
+        _, seconds = ratio(waiting(own, x, x), waiting(jax.jit(scaled), x, x), number=200)
+        show("a trivial call", how=name, microseconds=1e6 * seconds[0], jit_alone=1e6 * seconds[1])
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        tiles(sys.argv[1], Path(scratch))
-    layouts()
+    for module in sys.argv[1:] or MODULES:
+        found = {program.name: retimed(program) for program in programs_in([module])}
+        speed_ups = {name: round(own, 2) for name, (own, _) in found.items() if own}
+        show(
+            module,
+            speed_up=gmean([own or 1 for own, _ in found.values()]),
+            kept_the_default=len(found) - len(speed_ups),
+            seconds=np.mean([seconds for _, seconds in found.values()]),
+            by_program=speed_ups,
+        )
+    overhead()

@@ -8,7 +8,7 @@ from tpu_perf.data.folds import held_out_programs
 from tpu_perf.data.source import find_files
 
 FOLDS = 3
-LAYOUT, TILE = "layout:xla:random", "tile:xla"
+LAYOUT = "layout:xla:random"
 
 
 def write_fold(corpus, collection, fold, folder):

@@ -1,18 +1,21 @@
-"""python -m benchmarks.tuning.replay CORPUS [MODULE]
+"""python -m benchmarks.tuning.replay CORPUS [RUN]
 
 How many measurements each search needs to come within 5% of the best, on the runtimes that
-`collect` recorded for MODULE's programs. Every search starts from the default.
+`collect` recorded for the unseen programs. Every search starts from the default. RUN is a tile run
+that was trained on other programs.
 """
 
 import itertools
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import optuna
 
 from benchmarks.common import show
-from tpu_perf.api import programs_in
+from tpu_perf.api import Ensemble, programs_in, read_npz
+from tpu_perf.ranking.metrics import kendall_tau
 from tpu_perf.tuning.measuring.grid import Grid
 from tpu_perf.tuning.surrogate import next_candidate
 
@@ -25,10 +28,10 @@ TPE_PATIENCE = 20
 """After that many repeated suggestions, which are free, a new candidate is drawn at random."""
 
 
-def ours(grid, times, seed):
+def ours(grid, times, seed, prior=None):
     coordinates, measured = grid.coordinates(grid.choices), {}
     while True:
-        index = next_candidate(coordinates, None, measured) if measured else 0
+        index = next_candidate(coordinates, prior, measured) if measured else 0
         measured[index] = times[index]
         yield index
 
@@ -64,14 +67,14 @@ def tpe(**settings):
     return search
 
 
-def recorded(corpus, module):
-    """Each program's grid, and its two independent timings of every candidate."""
-    for program in programs_in([module]):
-        for path in Path(corpus).glob(f"npz/tile/**/{program.file_name}"):
-            grid, file = Grid.of(program.tiles, program.default), np.load(path)
-            halves = np.stack([file["config_runtime"], file["retest_runtime"]]).astype(float)
-            assert halves.shape[1] == len(grid.choices), f"{program.name} lacks candidates"
-            yield program.name, grid, halves
+def recorded(corpus):
+    """Each program's file, its grid, and two independent timings of every candidate."""
+    for program in programs_in(["benchmarks.tuning.unseen"]):
+        [path] = Path(corpus).glob(f"npz/tile/**/{program.file_name}")
+        grid, file = Grid.of(program.tiles, program.default), np.load(path)
+        halves = np.stack([file["config_runtime"], file["retest_runtime"]]).astype(float)
+        assert halves.shape[1] == len(grid.choices), f"{program.name} lacks candidates"
+        yield path, grid, halves
 
 
 def needed(search, grid, halves, seed):
@@ -81,22 +84,36 @@ def needed(search, grid, halves, seed):
     return next(count for count, index in order if true[index] <= GOOD * true.min())
 
 
+def compare(name, searches, programs):
+    counts = [
+        [needed(search, grid, halves, seed) for seed in range(SEEDS)]
+        for search, (_, grid, halves) in zip(searches, programs, strict=False)
+    ]
+    show(name, measurements=np.mean(counts), by_program=np.mean(counts, 1).round(1).tolist())
+
+
 if __name__ == "__main__":
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    module = sys.argv[2] if len(sys.argv) > 2 else "benchmarks.tuning.unseen"
-    programs = list(recorded(sys.argv[1], module))
-    for name, grid, halves in programs:
-        best = halves.min(0).argmin()
-        good = int(np.sum(halves.min(0) <= GOOD * halves.min()))
-        largest = bool((grid.block_sizes(grid.choices)[best] == grid.largest).all())
+    programs = list(recorded(sys.argv[1]))
+    for path, grid, halves in programs:
+        true = halves.min(0)
+        best, good = grid.choices[[true.argmin()]], int(np.sum(true <= GOOD * true.min()))
+        largest = bool((grid.block_sizes(best) == grid.largest).all())
         show(
-            name,
-            candidates=len(grid.choices),
+            path.stem,
+            candidates=len(true),
             good=good,
-            best=grid.config_of(grid.choices[best]),
+            best=grid.config_of(*best),
             is_largest=largest,
         )
     searches = {"ours": ours, "random": at_random, "largest first": largest_first}
     for name, search in (searches | {f"TPE {own}": tpe(**own) for own in TPE_SETTINGS}).items():
-        counts = [[needed(search, *own[1:], seed) for seed in range(SEEDS)] for own in programs]
-        show(name, measurements=np.mean(counts), by_program=np.mean(counts, 1).round(1).tolist())
+        compare(name, itertools.repeat(search), programs)
+    for run in map(Ensemble.load, sys.argv[2:]):
+        files = [read_npz(path) for path, *_ in programs]
+        priors = [run.score(graph, configs.values) for graph, configs in files]
+        compare("ours with a run", [partial(ours, prior=prior) for prior in priors], programs)
+        taus = [
+            kendall_tau(prior, own.runtimes) for prior, (_, own) in zip(priors, files, strict=True)
+        ]
+        show("the run alone", kendall_tau=np.mean(taus))

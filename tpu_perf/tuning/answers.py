@@ -38,8 +38,9 @@ class Answer(TypedDict):
     speed_up: float
     measurements: int
     candidates: str
-    programs: str
-    """Digests: of what was asked, and of the default and the answer as `jax` traced them."""
+    traced: str
+    lowered: str
+    """Digests: of what was asked, and of the default's and the answer's programs."""
     jax: str
 
 
@@ -52,15 +53,15 @@ class Answers:
         self._candidates = digest(asked)
 
     def recall(self, is_right: Callable[[np.ndarray], bool]) -> Answer | None:
-        """Another JAX may trace the same code otherwise, so there the answer is only checked."""
+        """A lowered program also changes with JAX's version and a kernel's path. Where the code
+        itself may be unchanged, the answer is checked, and not searched for again."""
         for answer in filter(self._is_asked, self._read()):
             choice = np.array(answer["choice"])
-            programs = self._programs(choice)
-            if programs and (
-                answer["programs"] == programs
-                or (answer["jax"] != jax.__version__ and is_right(choice))
-            ):
-                _in_use.add(answer["programs"])
+            if not (traced := self._traced(choice)):
+                continue
+            unedited = answer["traced"] == traced or answer["jax"] != jax.__version__
+            if unedited and (answer["lowered"] == self._lowered(choice) or is_right(choice)):
+                _in_use.add(answer["lowered"])
                 return answer
         return None
 
@@ -71,13 +72,14 @@ class Answers:
             "speed_up": round(speed_up, 2),
             "measurements": measurements,
             "candidates": self._candidates,
-            "programs": self._programs(choice),
+            "traced": self._traced(choice),
+            "lowered": self._lowered(choice),
             "jax": jax.__version__,
         }
         kept = [
-            x for x in self._read() if _question(x) != self._question or x["programs"] in _in_use
+            x for x in self._read() if _question(x) != self._question or x["lowered"] in _in_use
         ]
-        _in_use.add(answer["programs"])
+        _in_use.add(answer["lowered"])
         try:
             answers = sorted([*kept, answer], key=_question)
             write_json(self._path, {"autotune_format": FORMAT, "answers": answers})
@@ -87,8 +89,11 @@ class Answers:
     def _is_asked(self, answer: Answer) -> bool:
         return (_question(answer), answer["candidates"]) == (self._question, self._candidates)
 
-    def _programs(self, choice: np.ndarray) -> str | None:
-        """None if the choice no longer traces. A jaxpr, unlike a lowered kernel, names no path."""
+    def _lowered(self, choice: np.ndarray) -> str:
+        return self._space.fingerprint(np.stack([0 * choice, choice]))
+
+    def _traced(self, choice: np.ndarray) -> str | None:
+        """None if the choice no longer traces. It overlooks constant arrays and index maps."""
         space = self._space
         with suppress(Exception):  # The user's function may refuse a size in any way.
             traced = (f.trace(*space.arguments) for f in (space.default, space.compiled(choice)))

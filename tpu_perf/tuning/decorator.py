@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ import numpy as np
 from runkit.cli.console import say
 from runkit.errors import UserError
 from tpu_perf.tuning.answers import Answers, Question
-from tpu_perf.tuning.examples import abstract, realistic
+from tpu_perf.tuning.calls import Call, held
+from tpu_perf.tuning.examples import realistic
 from tpu_perf.tuning.measuring.correctness.outputs import Uncheckable
-from tpu_perf.tuning.measuring.grid import Grid, label
+from tpu_perf.tuning.measuring.grid import Grid
 from tpu_perf.tuning.measuring.spaces import LayoutSpace, Space, TileSpace
 from tpu_perf.tuning.measuring.timing import Harness, device_name, first_line
 from tpu_perf.tuning.tuned import Tuned
@@ -25,16 +26,6 @@ from tpu_perf.tuning.tuner import Limits, Tuner
 
 _tuning = threading.RLock()
 """Two searches at once would disturb each other's timings."""
-
-
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    """It lies in a call's tree structure, and so is part of the key."""
-
-    value: Any
-    kind: type
-    """True equals 1, but may trace otherwise."""
 
 
 @dataclass(frozen=True)
@@ -71,20 +62,20 @@ class Autotuned:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if keywords or self._static_places:
-            arguments = tuple(_held(x, i in self._static_places) for i, x in enumerate(arguments))
-            keywords = {name: _held(x, name in self._static) for name, x in keywords.items()}
+            arguments = tuple(held(x, i in self._static_places) for i, x in enumerate(arguments))
+            keywords = {name: held(x, name in self._static) for name, x in keywords.items()}
         leaves, tree = jax.tree_util.tree_flatten((arguments, keywords))
         key = tree, *[(type(x), jax.typeof(x), getattr(x, "sharding", None)) for x in leaves]
         if (run := self._by_types.get(key)) is None:
             with _tuning:
-                run = self._by_types[key] = self._first_call(_Call(self._function, tree, leaves))
+                run = self._by_types[key] = self._first_call(Call(self._function, tree, leaves))
         return run(*leaves)
 
     def __repr__(self) -> str:
         answers = (f"{self._name}({asked})\n{tuned}" for asked, tuned in self.tuned.items())
         return "\n\n".join(answers) or f"{self._name}, which has not been tuned yet"
 
-    def _first_call(self, call: "_Call") -> Callable:
+    def _first_call(self, call: Call) -> Callable:
         if grid := self._decoration.grid:
             # Only an outermost jit takes compiler options.
             grid = grid.without([*call.keywords, *(grid.compiler_options if call.traced else ())])
@@ -101,7 +92,7 @@ class Autotuned:
         return self._by_question[key]
 
     def _tuned_or_excused(
-        self, question: Question, call: "_Call", grid: Grid | None
+        self, question: Question, call: Call, grid: Grid | None
     ) -> Callable | None:
         """The caller wants a result, so a function that cannot be tuned still runs."""
         try:
@@ -122,12 +113,12 @@ class Autotuned:
         say(f"{self._name}({question.arguments}) runs its default: {cause}")
         return None
 
-    def _tune(self, question: Question, call: "_Call", grid: Grid | None) -> Tuned | None:
+    def _tune(self, question: Question, call: Call, grid: Grid | None) -> Tuned | None:
         own, limits = self._decoration, self._decoration.limits
         space = (
             TileSpace(call.flat, call.types, grid) if grid else LayoutSpace(call.flat, call.types)
         )
-        asked = grid and (grid.labels, grid.choices.tolist()), limits
+        asked = grid and (grid.labels, grid.choices.tolist()), replace(limits, run=None)
         answers = Answers(own.file, question, space, asked) if own.file or own.cache else None
         harness = functools.cache(lambda: _harness(space, limits, call.leaves))
         if answers and (found := answers.recall(lambda choice: harness().is_right(choice))):
@@ -147,46 +138,6 @@ class Autotuned:
     @property
     def _has_compiler_options(self) -> bool:
         return bool(self._decoration.grid and self._decoration.grid.compiler_options)
-
-
-class _Call:
-    """One call's arguments, as a flat list of arrays."""
-
-    def __init__(self, function: Callable, tree: Any, leaves: list[Any]) -> None:
-        self.tree, self.leaves, self.types = tree, leaves, [abstract(x) for x in leaves]
-        self.traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
-        arrays = (
-            x for x in leaves if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-        )
-        self.device = next((next(iter(x.devices())) for x in arrays), None)
-        mesh = jax.sharding.get_abstract_mesh()
-        self.mesh = jax.sharding.AbstractMesh((), ()) if self.traced else mesh
-
-        def flat(*leaves: Any, **config: Any) -> Any:
-            arguments, keywords = _unflattened(tree, leaves)
-            return function(*arguments, **keywords, **config)
-
-        self.flat = flat
-        shown = [f"{x.dtype}{list(x.shape)}" for x in self.types]
-        arguments, self.keywords = _unflattened(tree, shown)
-        named = (f"{name}={label(x)}" for name, x in self.keywords.items())
-        self.description = ", ".join([*(str(label(x)) for x in arguments), *named])
-
-    def bound(self, function: Callable, leaves: Sequence[Any]) -> Callable:
-        arguments, keywords = _unflattened(self.tree, leaves)
-        return functools.partial(function, *arguments, **keywords)
-
-
-def _held(value: Any, is_static: bool) -> Any:
-    return _Static(value, type(value)) if is_static else value
-
-
-def _unflattened(tree: Any, leaves: Sequence[Any]) -> tuple[tuple, dict[str, Any]]:
-    return jax.tree.map(
-        lambda x: x.value if isinstance(x, _Static) else x,
-        jax.tree.unflatten(tree, leaves),
-        is_leaf=lambda x: isinstance(x, _Static),
-    )
 
 
 def _harness(space: Space, limits: Limits, leaves: Sequence[Any]) -> Harness:

@@ -155,6 +155,15 @@ def test_a_stored_answer_outlives_jax_but_not_an_edit(tmp_path, searches, monkey
     assert tune(tiles={"block": [1, 4]}, lost=4) == (1, 4)
 
 
+def test_an_edit_that_a_jaxpr_does_not_show_is_caught(searches):
+    def tune(weights):
+        function = autotune(tiles={"block": [1, 2]})(lambda x, block: x * weights[block - 1])
+        function(X)
+        return *blocks_of(function), len(searches)
+
+    assert [tune([X, X]), tune([-X, -X]), tune([X, -X])] == [(2, 1), (2, 1), (1, 2)]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
