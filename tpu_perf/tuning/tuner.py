@@ -17,7 +17,6 @@ from tpu_perf.tuning.measuring.grid import MAX_CANDIDATES
 from tpu_perf.tuning.measuring.spaces import Space, TileSpace
 from tpu_perf.tuning.measuring.timing import Executable, Harness, time_interleaved
 from tpu_perf.tuning.results import Measurement, Rejection
-from tpu_perf.tuning.search import best_choice, load_for_tuning
 from tpu_perf.tuning.surrogate import next_candidate
 from tpu_perf.tuning.tuned import Tuned
 
@@ -64,7 +63,12 @@ class Tuner:
         if limits.run and isinstance(space, TileSpace) and not space.grid.tiles:
             raise UserError("a run ranks block sizes or layouts; list tiles, or leave out run")
         self.space, self.harness, self.limits = space, harness, limits
-        self.ranker = load_for_tuning(limits.run, space.kind) if limits.run else None
+        self.ranker = None
+        if limits.run:
+            # Imported late, since Flax would double the start-up of a program that needs no run.
+            from tpu_perf.tuning.search import load_for_tuning
+
+            self.ranker = load_for_tuning(limits.run, space.kind)
         self.rng = np.random.default_rng(limits.seed)
         self.rejected: list[Rejection] = []
         self.tried: list[list[int]] = []
@@ -176,6 +180,8 @@ class Tuner:
             ops = self.rng.integers(len(space.sizes), size=NEIGHBOURS)
             near[np.arange(NEIGHBOURS), ops] = self.rng.integers(space.sizes[ops])
             if ranker and best is None:
+                from tpu_perf.tuning.search import best_choice
+
                 near[0] = best_choice(ranker, space.graph, space.values(pool)[0], seconds=2)[0]
             pool = np.concatenate([pool, near])
             pool = pool[np.sort(np.unique(pool, axis=0, return_index=True)[1])]

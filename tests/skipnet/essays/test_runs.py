@@ -161,7 +161,7 @@ def test_the_papers_frozen_scenario_learns(bert_folder, essay_file, tmp_path):
 
 def test_every_recipe_loads():
     tunings = [load_recipe(path).tuning for path in sorted(ROOT.glob("configs/**/essays_*"))]
-    assert tunings == ["lora", "frozen", "frozen", "full"]
+    assert tunings == ["lora", "frozen", "frozen", "frozen", "full"]
 
 
 @pytest.mark.slow
