@@ -12,6 +12,7 @@ from skipnet.essays.model.copying import CopiedText
 from skipnet.essays.model.encoder import Encoder, in_batches
 from skipnet.essays.model.padding import (
     OFF_TOPIC,
+    PADDED_SENTENCE,
     SOURCE,
     STRAY,
     PaddingDetector,
@@ -30,6 +31,8 @@ PRIOR_TOKENS = 100
 """The weight of the other prompts in one prompt's class means."""
 UNFAMILIAR_MARGIN = 0.5
 """An essay on an unknown subject looks more like padding than the training essays do."""
+MOST_MISTAKEN, CHECKED_SENTENCES = 0.02, 8000
+"""The share of writers' own words that one probe may take for padding, and the sample for that."""
 
 
 def copies_for(prompts: int, share: float = 1) -> int:
@@ -63,11 +66,16 @@ def fit_detector(
 
     shape = len(backbone.routes), 2, backbone.architecture.width
     words, marks = (_Classes(len(members) + 1, added, shape) for added in (STRAY, 1))
+    # A copy with stray marks is in words, and starts with an empty one.
+    in_sentences = np.array([False, *(bool(c[0][0]) for _, c in copies for _ in c)])
+    checked = rng.permutation(np.flatnonzero(in_sentences & (kinds == OWN)))[:CHECKED_SENTENCES]
+    honest = _Sentences(checked, shape)
     run = partial(probed_states, Flat.of(encoder), routes=tuple(backbone.routes))
     for rows, states in in_batches(run, (packed.rows,), backbone.mesh):
         prompt, kind, written = prompts[pieces[rows]], kinds[pieces[rows]], pieces[rows] > 0
         chosen = written & (kind != STRAY)
         words.add(states[chosen], prompt[chosen], kind[chosen] - OWN)
+        honest.add(states, pieces[rows])
         chosen = written & is_mark[packed.rows.tokens[rows]]
         marks.add(states[chosen], prompt[chosen], kind[chosen] == STRAY)
     familiar = np.isin(np.arange(len(members) + 1), list(own))
@@ -78,12 +86,46 @@ def fit_detector(
     # One prompt's source says nothing of another's.
     sourceless = words.counts[:, SOURCE - OWN] == 0
     weights[:, sourceless, SOURCE], biases[:, sourceless, SOURCE] = 0, -1
+    if len(checked):
+        biases[..., :STRAY] -= honest.margins(weights, biases, prompts)[:, None]
     if own:
         biases[:, ~familiar, :STRAY] -= UNFAMILIAR_MARGIN
     if own and len(members) < GENERAL_FROM:
         # After so few subjects, any other one is off the topic.
         weights[:, ~familiar, OFF_TOPIC], biases[:, ~familiar, OFF_TOPIC] = 0, -1
     return PaddingDetector(weights, biases, is_mark)
+
+
+class _Sentences:
+    """The mean states of a sample of the writers' own sentences."""
+
+    def __init__(self, pieces: np.ndarray, shape: tuple[int, ...]) -> None:
+        self.pieces, self.counts = np.sort(pieces), np.zeros(len(pieces))
+        self.sums = np.zeros((len(pieces), *shape), np.float32)
+
+    def add(
+        self, states: Float[np.ndarray, "rows tokens routes layers width"], pieces: np.ndarray
+    ) -> None:
+        for piece in np.intersect1d(pieces, self.pieces):
+            own, place = states[pieces == piece], np.searchsorted(self.pieces, piece)
+            self.sums[place] += own.sum(0)
+            self.counts[place] += len(own)
+
+    def margins(
+        self, weights: np.ndarray, biases: np.ndarray, prompts: np.ndarray
+    ) -> Float[np.ndarray, "routes probes"]:
+        """How far to lower each probe. A weak one, as in a shallow network, would otherwise cut
+        much honest text. `prompts` holds each piece's."""
+        own = prompts[self.pieces]
+        means = self.sums.reshape(*self.sums.shape[:2], -1) / self.counts.clip(1)[:, None, None]
+        logits = biases[:, own].swapaxes(0, 1)
+        for prompt in np.unique(own):
+            logits[own == prompt] += np.einsum(
+                "srf,rpf->srp", means[own == prompt], weights[:, prompt]
+            )
+        counts = self.counts + 1e-9
+        highest = np.quantile(logits, 1 - MOST_MISTAKEN, 0, method="inverted_cdf", weights=counts)
+        return (highest[:, :STRAY] - PADDED_SENTENCE).clip(0)
 
 
 class _Classes:
