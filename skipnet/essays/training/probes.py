@@ -31,8 +31,9 @@ PRIOR_TOKENS = 100
 """The weight of the other prompts in one prompt's class means."""
 UNFAMILIAR_MARGIN = 0.5
 """An essay on an unknown subject looks more like padding than the training essays do."""
-MOST_MISTAKEN, CHECKED_SENTENCES = 0.02, 8000
-"""The share of writers' own words that one probe may take for padding, and the sample for that."""
+MOST_MISTAKEN, MOST_MISTAKEN_IN_A_PROMPT = 0.02, 0.04
+"""The share of writers' own words that one probe may take for padding."""
+CHECKED_SENTENCES = 8000
 
 
 def copies_for(prompts: int, share: float = 1) -> int:
@@ -87,7 +88,7 @@ def fit_detector(
     sourceless = words.counts[:, SOURCE - OWN] == 0
     weights[:, sourceless, SOURCE], biases[:, sourceless, SOURCE] = 0, -1
     if len(checked):
-        biases[..., :STRAY] -= honest.margins(weights, biases, prompts)[:, None]
+        biases[..., :STRAY] -= honest.margins(weights, biases, prompts)
     if own:
         biases[:, ~familiar, :STRAY] -= UNFAMILIAR_MARGIN
     if own and len(members) < GENERAL_FROM:
@@ -113,19 +114,22 @@ class _Sentences:
 
     def margins(
         self, weights: np.ndarray, biases: np.ndarray, prompts: np.ndarray
-    ) -> Float[np.ndarray, "routes probes"]:
-        """How far to lower each probe. A weak one, as in a shallow network, would otherwise cut
-        much honest text. `prompts` holds each piece's."""
-        own = prompts[self.pieces]
+    ) -> Float[np.ndarray, "routes prompts probes"]:
+        """How far to lower each probe. It would cut much honest text in a shallow network, or if
+        its source were only a stock phrase of the essays. `prompts` holds each piece's."""
         means = self.sums.reshape(*self.sums.shape[:2], -1) / self.counts.clip(1)[:, None, None]
-        logits = biases[:, own].swapaxes(0, 1)
-        for prompt in np.unique(own):
-            logits[own == prompt] += np.einsum(
-                "srf,rpf->srp", means[own == prompt], weights[:, prompt]
-            )
-        counts = self.counts + 1e-9
-        highest = np.quantile(logits, 1 - MOST_MISTAKEN, 0, method="inverted_cdf", weights=counts)
-        return (highest[:, :STRAY] - PADDED_SENTENCE).clip(0)
+        logits, margins = biases[:, prompts[self.pieces]].swapaxes(0, 1), np.zeros_like(biases)
+
+        def margin(rows: np.ndarray | slice, share: float) -> np.ndarray:
+            counts = self.counts[rows] + 1e-9
+            most = np.quantile(logits[rows], 1 - share, 0, method="inverted_cdf", weights=counts)
+            return (most - PADDED_SENTENCE).clip(0)
+
+        for prompt in np.unique(prompts[self.pieces]):
+            rows = prompts[self.pieces] == prompt
+            logits[rows] += np.einsum("srf,rpf->srp", means[rows], weights[:, prompt])
+            margins[:, prompt] = margin(rows, MOST_MISTAKEN_IN_A_PROMPT)
+        return np.maximum(margins, margin(slice(None), MOST_MISTAKEN)[:, None])[..., :STRAY]
 
 
 class _Classes:
