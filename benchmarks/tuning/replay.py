@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import optuna
+from optuna.distributions import IntDistribution
+from optuna.trial import TrialState, create_trial
 
 from benchmarks.common import show
 from tpu_perf.api import Ensemble, programs_in, read_npz
@@ -24,8 +26,6 @@ TPE_SETTINGS = [
     {"n_startup_trials": start, "multivariate": joint}
     for start, joint in itertools.product((3, 10), (False, True))
 ]
-TPE_PATIENCE = 20
-"""After that many repeated suggestions, which are free, a new candidate is drawn at random."""
 
 
 def ours(grid, times, seed, prior=None):
@@ -47,22 +47,22 @@ def largest_first(grid, times, seed):
 
 def tpe(**settings):
     def search(grid, times, seed):
-        """It is given each size's rank, so that it knows their order."""
+        """It is given each size's rank, so that it knows their order. Where it suggests a
+        candidate again, the nearest new one is measured, so no measurement is wasted."""
         study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, **settings))
         ranks = [np.argsort(np.argsort(sizes)) for sizes in grid.tiles.values()]
-        points = [tuple(int(own[i]) for own, i in zip(ranks, c, strict=True)) for c in grid.choices]
-        left = list(at_random(grid, times, seed))
-        repeats = TPE_PATIENCE
+        points = np.column_stack([own[c] for own, c in zip(ranks, grid.choices.T, strict=True)])
+        axes = {name: IntDistribution(0, len(own) - 1) for name, own in grid.tiles.items()}
+        index, handicaps = 0, np.random.default_rng(seed).random(len(points)) / 2
         while True:
-            if repeats == TPE_PATIENCE:
-                study.enqueue_trial(dict(zip(grid.tiles, points[left[0]], strict=True)))
-            trial = study.ask()
-            point = [trial.suggest_int(name, 0, len(own) - 1) for name, own in grid.tiles.items()]
-            study.tell(trial, times[index := points.index(tuple(point))])
-            repeats = 0 if index in left else repeats + 1
-            if not repeats:
-                left.remove(index)
-                yield index
+            yield index
+            handicaps[index] = np.inf
+            point = dict(zip(axes, points[index].tolist(), strict=True))
+            study.add_trial(create_trial(params=point, distributions=axes, value=times[index]))
+            trial = study.ask(axes)
+            study.tell(trial, state=TrialState.FAIL)  # It has only suggested.
+            gaps = points - [trial.params[name] for name in axes]
+            index = (np.square(gaps).sum(1) + handicaps).argmin()
 
     return search
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,6 +25,7 @@ from tpu_perf.tuning.measuring.timing import Harness, device_name, first_line
 from tpu_perf.tuning.tuned import Tuned
 from tpu_perf.tuning.tuner import Limits, Tuner
 
+_type_and_place = operator.attrgetter("aval", "sharding")
 _tuning = threading.RLock()
 """Two searches at once would disturb each other's timings."""
 
@@ -65,7 +67,10 @@ class Autotuned:
             arguments = tuple(held(x, i in self._static_places) for i, x in enumerate(arguments))
             keywords = {name: held(x, name in self._static) for name, x in keywords.items()}
         leaves, tree = jax.tree_util.tree_flatten((arguments, keywords))
-        key = tree, *[(type(x), jax.typeof(x), getattr(x, "sharding", None)) for x in leaves]
+        try:
+            key = tree, *map(_type_and_place, leaves)
+        except AttributeError:  # A tracer, a NumPy array or a number, which takes twice as long.
+            key = tree, *[(type(x), jax.typeof(x), getattr(x, "sharding", None)) for x in leaves]
         if (run := self._by_types.get(key)) is None:
             with _tuning:
                 run = self._by_types[key] = self._first_call(Call(self._function, tree, leaves))
