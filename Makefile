@@ -78,6 +78,7 @@ bench-essays: .venv/installed-bench
 	$(BIN)/python -m benchmarks.essays.few_essays
 	$(BIN)/python -m benchmarks.essays.classroom 5
 	$(BIN)/python -m benchmarks.essays.gaming --honest 300
+	$(BIN)/python -m benchmarks.essays.gaming --honest 300 --layers 1
 
 .venv/created: .python-version
 	@$(PYTHON) -c "" 2>/dev/null || { echo "$(PYTHON) is needed: get it with 'uv python install $(VERSION)' or from python.org, or name it with PYTHON=PATH" >&2; exit 2; }
