@@ -135,10 +135,8 @@ class Tuner:
             if len(measured) == len(pool) or time.perf_counter() > deadline:
                 break
             coordinates = space.coordinates(pool)
-            index, best = (
-                next_candidate(coordinates, prior, measured),
-                min(measured, key=measured.__getitem__),
-            )
+            index = next_candidate(coordinates, prior, measured)
+            best = min(measured, key=measured.__getitem__)
             choice, fastest = map(tuple, pool[[index, best]].tolist())
             if self.harness.compiles_ahead and left > 1 and len(measured) + 1 < len(pool):
                 # Most candidates lose. A wrong guess wastes only an idle core's time.

@@ -56,6 +56,8 @@ class Grid:
 
     def restricted(self, where: Callable[..., bool] | None) -> Self:
         """Without what `where` rules out. If that is the default, the next candidate is."""
+        if where is None:
+            return self
         grid = replace(self, where=where)
         if not len(grid.choices):
             raise UserError("`where` rules out every candidate for these arguments; list others")
